@@ -1,0 +1,27 @@
+"""Maximum-likelihood estimation that is right by default, or says why not."""
+
+from mlefit._declare.constraints import Constraint, interval, positive, real, unit_interval
+from mlefit._declare.matrices import correlation_matrix, covariance_matrix
+from mlefit._declare.model import Model, joint_model, model
+from mlefit._declare.vectors import ordered, simplex
+from mlefit._errors import DataError, FitWarning, ModelError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Constraint",
+    "DataError",
+    "FitWarning",
+    "Model",
+    "ModelError",
+    "correlation_matrix",
+    "covariance_matrix",
+    "interval",
+    "joint_model",
+    "model",
+    "ordered",
+    "positive",
+    "real",
+    "simplex",
+    "unit_interval",
+]

@@ -1,0 +1,35 @@
+"""Array types, size limits, and the numerical scope that public calls run in."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Value = Any  # a float for a scalar parameter, otherwise an array
+
+EPSILON = float(np.finfo(float).eps)
+MAX_PARAMETERS = 2_000
+MAX_GRID_POINTS = 4_000_000
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+jax.config.update("jax_enable_x64", True)
+
+
+def double_precision(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Run in 64-bit mode, which JAX sets per thread, and let NumPy overflow quietly.
+
+    Searching meets infinities on purpose; every result is tested for them explicitly.
+    """
+
+    @functools.wraps(function)
+    def scoped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+
+    return scoped

@@ -1,0 +1,1 @@
+"""Reading the data that users hold into checked 64-bit columns."""

@@ -1,0 +1,319 @@
+"""Match a user's data to a model's columns, and refuse what cannot be used."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._data.columns import aligned_copy, encode, missing_rows, read_column, rows_where
+from mlefit._data.table import Table
+from mlefit._declare.model import Column, Model, call_by_name
+from mlefit._errors import DataError, ModelError, listing, suggestion
+
+_WEIGHTS, _GROUPS = "<weights>", "<groups>"
+
+
+def read_table(
+    model: Model,
+    data: Any,
+    *,
+    weights: Any = None,
+    sampling_weights: Any = None,
+    groups: Any = None,
+    missing: str = "raise",
+    stacked: bool = False,
+    place: str = "",
+    allow_empty: bool = False,
+    levels: Mapping[str, tuple[str, ...]] | None = None,
+) -> tuple[Model, Table]:
+    """Check and copy the data. The model comes back with the designs it learnt from them.
+
+    `groups` labels clusters or data sets. With `stacked`, the first axis runs over data sets.
+    `levels` says how text columns were coded in earlier data.
+    """
+    if missing not in ("raise", "drop"):
+        raise ModelError(f'missing must be "raise" or "drop"; got {missing!r}.')
+    if weights is not None and sampling_weights is not None:
+        raise ModelError("Give either weights or sampling_weights: their product, if need be.")
+    sampling = sampling_weights is not None
+    extras = {_WEIGHTS: sampling_weights if sampling else weights, _GROUPS: groups}
+    if model.joint and extras[_WEIGHTS] is not None:
+        raise ModelError(
+            "A joint model's rows are not independent, so they cannot be weighted. "
+            "Pass the weights as a column and use them in the model."
+        )
+    sources, titles = _select(model, data, extras)
+    _check_indexes(sources, titles)
+    columns = {k: read_column(titles[k], v, dates_as_text=k == _GROUPS) for k, v in sources.items()}
+    stacked_length = 0
+    if stacked:
+        columns, stacked_length = _unstack(columns)
+    columns = _equal_lengths(columns, titles, allow_empty)
+    table = Table({}, sampling=sampling, place=place, stacked_length=stacked_length)
+    if _GROUPS in columns:
+        table = _with_groups(table, columns[_GROUPS], titles[_GROUPS])
+
+    keep, dropped = _complete_rows(model, columns, titles, table, missing)
+    if keep is not None:
+        if not len(keep) and not allow_empty:
+            raise DataError("No rows are left: each has a missing value or a weight of zero.")
+        columns = {k: replace(c, values=c.values[keep]) for k, c in columns.items()}
+    table = replace(
+        table,
+        weights=columns.pop(_WEIGHTS).values if _WEIGHTS in columns else None,
+        groups=table.groups if keep is None or table.groups is None else table.groups[keep],
+        positions=keep,
+        dropped=dropped,
+    )
+    if model.designs:
+        model = model.replace(designs=tuple(design.learn(columns) for design in model.designs))
+        columns |= _build(model, columns, table)
+    wanted = [name for name in model.columns + model.optional_columns if name in columns]
+    table = _with_numbers(model, table, {name: columns[name] for name in wanted}, levels or {})
+    check_support(model, table)
+    return model, table
+
+
+def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
+    """The column names and a way to get one, or None for a bare array."""
+    if isinstance(data, Mapping):
+        return [name for name in data if isinstance(name, str)], data.__getitem__
+    if isinstance(data, np.ndarray | list):
+        fields = getattr(getattr(data, "dtype", None), "names", None)
+        return (list(fields), data.__getitem__) if fields else None  # type: ignore[return-value]
+    try:
+        frame = nw.from_native(data, pass_through=True)
+    except nw.exceptions.DuplicateError as error:
+        raise DataError(f"The table repeats a column name. Rename one. {error}") from error
+    if isinstance(frame, nw.LazyFrame):
+        raise DataError("This needs the rows in memory. Call .collect() or .compute() first.")
+    if not isinstance(frame, nw.DataFrame):
+        return None
+    return [str(name) for name in frame.columns], lambda name: frame.get_column(name).to_native()
+
+
+def _select(
+    model: Model, data: Any, extras: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The source of each needed column, and what to call it in a message."""
+    built = {name for design in model.designs for name in design.outputs}
+    names = [name for name in model.columns if name not in built]
+    named = lookup(data)
+    if named is None:
+        if len(names) != 1 or isinstance(data, str | None):
+            raise DataError(
+                f"{model.name} needs the columns {listing(names)}. Pass a dict or a data frame "
+                f"with those names; got {type(data).__name__}."
+            )
+        named = names[:1], lambda _: data
+    available, get = named
+    names += [name for name in model.optional_columns if name in available]
+    names += [name for design in model.designs for name in design.inputs(available)]
+    titles = {name: name for name in names}
+    titles |= {key: value for key, value in extras.items() if isinstance(value, str)}
+    for name in titles.values():
+        if name not in available:
+            parameter = " If it is a parameter, declare it." if name in model.columns else ""
+            raise DataError(
+                f"The data have no column {name!r}. {suggestion(name, available)}{parameter}"
+            )
+    sources = {key: get(name) for key, name in titles.items()}
+    for key, value in extras.items():
+        if value is not None and key not in sources:
+            sources[key], titles[key] = value, key.strip("<>")
+    return sources, titles
+
+
+def _check_indexes(sources: Mapping[str, Any], titles: Mapping[str, str]) -> None:
+    pandas = (nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe)
+    indexes = [(titles[k], v.index) for k, v in sources.items() if any(f(v) for f in pandas)]
+    for name, index in indexes[1:]:
+        if len(index) == len(indexes[0][1]) and not index.equals(indexes[0][1]):
+            raise DataError(
+                f"{indexes[0][0]!r} and {name!r} have different pandas indexes, so their rows "
+                "may not belong together. Align them in one DataFrame, or pass .to_numpy() to "
+                "pair them by position."
+            )
+
+
+def _unstack(columns: Mapping[str, Column]) -> tuple[dict[str, Column], int]:
+    """Lay stacked data sets end to end. A 1-D column is shared by all of them."""
+    shape = next((c.values.shape[:2] for c in columns.values() if c.values.ndim > 1), None)
+    if shape is None:
+        raise DataError(
+            "fit_many needs data sets stacked along the first axis, as in shape (data sets, "
+            "rows), or by= to name each row's group."
+        )
+    flat = {}
+    for name, column in columns.items():
+        values = column.values
+        if values.shape in ((), shape[1:]):
+            values = np.broadcast_to(values, shape).copy()
+        if values.shape[:2] != shape:
+            raise DataError(
+                f"Column {name!r} has shape {values.shape}, but the data are {shape[0]} data "
+                f"sets of {shape[1]} rows. Stack it to start with {shape}."
+            )
+        values = values.reshape(shape[0] * shape[1], *values.shape[2:])
+        flat[name] = Column(values, column.kind)
+    return flat, shape[1]
+
+
+def _equal_lengths(
+    columns: Mapping[str, Column], titles: Mapping[str, str], allow_empty: bool
+) -> dict[str, Column]:
+    lengths = {titles[k]: len(c.values) for k, c in columns.items() if c.values.ndim}
+    if len(set(lengths.values())) > 1:
+        found = listing(f"{name} has {length}" for name, length in lengths.items())
+        raise DataError(f"The columns differ in length: {found}. Give each one entry per row.")
+    length = next(iter(lengths.values()), 1)
+    if not length and not allow_empty:
+        raise DataError(f"The data are empty: no rows in {listing(lengths)}.")
+    for key in (_WEIGHTS, _GROUPS):
+        if key in columns and columns[key].values.ndim != 1:
+            raise DataError(f"{titles[key]!r} must have one value per row, in a 1-D array.")
+    return {
+        key: c if c.values.ndim else replace(c, values=np.repeat(c.values, length))
+        for key, c in columns.items()
+    }
+
+
+def _with_groups(table: Table, column: Column, title: str) -> Table:
+    """Code groups before rows are dropped, so that a group which loses them all is still seen."""
+    present = np.ones(len(column.values), dtype=bool)
+    present[missing_rows(column)] = False
+    if column.kind == "number" and np.isinf(column.values).any():
+        raise DataError(f"{title!r} has infinite labels. Give each group a finite number.")
+    codes = np.full(len(present), -1)
+    codes[present], levels = encode(replace(column, values=column.values[present]))
+    return replace(table, groups=codes, group_levels=levels)
+
+
+def _complete_rows(
+    model: Model,
+    columns: Mapping[str, Column],
+    titles: Mapping[str, str],
+    table: Table,
+    missing: str,
+) -> tuple[Array | None, int]:
+    """The positions of the rows to use (None for all), and how many had missing values."""
+    unwanted: list[Array] = []
+    for key, column in columns.items():
+        # One pass and no temporary array in the usual case, where all is finite.
+        if column.kind != "text" and np.isfinite(column.values.sum()):
+            continue
+        if len(rows := missing_rows(column)):
+            if missing == "raise" or model.joint:
+                remedy = "A joint model cannot skip rows: fill them in, or model the gaps."
+                if not model.joint:
+                    remedy = 'Fill them in, or pass missing="drop" to leave such rows out.'
+                raise DataError(
+                    f"Column {titles[key]!r} has missing values in {table.name_rows(rows)}. "
+                    + remedy
+                )
+            unwanted.append(rows)
+        if column.kind != "text" and key not in model.infinite_columns:
+            infinite = rows_where(np.isinf(column.values))
+            if len(infinite) and missing == "raise":
+                raise DataError(
+                    f"Column {titles[key]!r} is infinite in {table.name_rows(infinite)}. Correct "
+                    'those rows, or pass missing="drop" to leave them out. If the density '
+                    f"expects it, use model.replace(infinite_columns=({titles[key]!r},))."
+                )
+            unwanted.append(infinite)
+    dropped = len(np.unique(np.concatenate(unwanted))) if unwanted else 0
+    if dropped and model.joint:
+        raise DataError("A joint model cannot skip rows, and some are infinite. Correct them.")
+    if _WEIGHTS in columns:
+        _check_weights(columns[_WEIGHTS], titles[_WEIGHTS], table)
+        unwanted.append(np.flatnonzero(columns[_WEIGHTS].values == 0))
+    if not any(len(rows) for rows in unwanted):
+        return None, 0
+    length = len(next(iter(columns.values())).values)
+    return np.delete(np.arange(length), np.concatenate(unwanted)), dropped
+
+
+def _check_weights(column: Column, title: str, table: Table) -> None:
+    if column.kind == "text":
+        raise _text_error(title, column, table)
+    if len(rows := np.flatnonzero(column.values < 0)):
+        raise DataError(
+            f"{title!r} is negative in {table.name_rows(rows)}. Weights must be zero or more."
+        )
+
+
+def _build(model: Model, columns: Mapping[str, Column], table: Table) -> dict[str, Column]:
+    built = {k: c for design in model.designs for k, c in design.build(columns).items()}
+    for name, column in built.items():
+        faults = ~np.isfinite(column.values)
+        if faults.any() and (name not in model.infinite_columns or np.isnan(column.values).any()):
+            terms = np.array(column.labels)[faults.any(axis=0)] if column.labels else [name]
+            raise DataError(
+                f"The formula term {listing(terms)} is not finite in "
+                f"{table.name_rows(rows_where(faults))}. Correct those rows, or the formula."
+            )
+    return built
+
+
+def _with_numbers(
+    model: Model,
+    table: Table,
+    columns: Mapping[str, Column],
+    levels: Mapping[str, tuple[str, ...]],
+) -> Table:
+    """Add the columns, coding text where a parameter's shape asks for one entry per level."""
+    shaping = {length for constraint in model.parameters.values() for length in constraint.shape}
+    values, labels = {}, {}
+    for name, column in columns.items():
+        values[name] = column.values
+        if column.kind == "text":
+            if name not in shaping or column.values.ndim != 1:
+                raise _text_error(name, column, table)
+            codes, found = encode(column)
+            labels[name] = levels.get(name, found)
+            values[name] = aligned_copy(_positions(name, found, labels[name])[codes])
+        elif column.labels:
+            labels[name] = column.labels
+    booleans = frozenset(name for name, column in columns.items() if column.kind == "boolean")
+    return replace(table, columns=values, labels=labels, booleans=booleans)
+
+
+def _positions(name: str, found: Sequence[str], known: Sequence[str]) -> Array:
+    position = {level: index for index, level in enumerate(known)}
+    if unseen := [level for level in found if level not in position]:
+        raise DataError(
+            f"Column {name!r} has levels that the fit never saw: {listing(unseen)}. "
+            f"Use only {listing(known)}."
+        )
+    return np.array([position[level] for level in found])
+
+
+def _text_error(name: str, column: Column, table: Table) -> DataError:
+    text = column.values.reshape(len(column.values), -1)
+
+    def is_number(item: str | None) -> bool:
+        return (item or "0").strip().lstrip("+-").replace(".", "", 1).isdigit()
+
+    row, entry = next((at for at in np.ndindex(text.shape) if not is_number(text[at])), (0, 0))
+    return DataError(
+        f"Column {name!r} holds text or categories, such as {text[row, entry]!r} in "
+        f"{table.name_rows(np.array([row]))}. Convert it to numbers. For categories, declare one "
+        f"entry per level with ml.real({name!r}), or use a formula with ml.regression."
+    )
+
+
+def check_support(model: Model, table: Table) -> None:
+    """Refuse rows that the model says no parameter value allows."""
+    if model.support is None or not len(table):
+        return
+    rows = rows_where(~np.asarray(call_by_name(model.support, table.columns), dtype=bool))
+    if len(rows):
+        first = listing(f"{k} = {v[rows[0]]:g}" for k, v in table.columns.items() if v.ndim == 1)
+        raise DataError(
+            f"{model.name} cannot have produced {table.name_rows(rows)}; the first has {first}. "
+            f"Column {model.response!r} must be {model.support_description}. Correct those rows, "
+            "or choose another model."
+        )

@@ -1,0 +1,73 @@
+"""Checked data: complete rows of numbers, with their weights and groups."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._errors import listing
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The rows that a model is fitted to. Rows of weight zero are already gone."""
+
+    columns: Mapping[str, Array]
+    weights: Array | None = None
+    sampling: bool = False  # the weights are sampling weights, not frequencies
+    groups: Array | None = None  # codes of clusters, or of the data sets of `fit_many`
+    group_levels: tuple[Any, ...] = ()
+    positions: Array | None = None  # each row's place in the user's data, if not its own
+    dropped: int = 0
+    labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of widths and levels
+    booleans: frozenset[str] = frozenset()
+    place: str = ""  # where the rows are from, such as " of partition 3"
+    stacked_length: int = 0  # rows per data set, if data sets were stacked
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    @property
+    def n_observations(self) -> float:
+        """The number of rows, counting each as often as its frequency says."""
+        return len(self) if self.weights is None or self.sampling else float(self.weights.sum())
+
+    def take(self, rows: Array) -> "Table":
+        """The table of the rows at these positions."""
+        return replace(
+            self,
+            columns={name: values[rows] for name, values in self.columns.items()},
+            weights=None if self.weights is None else self.weights[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            positions=rows if self.positions is None else self.positions[rows],
+        )
+
+    def name_rows(self, rows: Array) -> str:
+        """Rows as the user would count them, for a message."""
+        shown = rows[:8] if self.positions is None else self.positions[rows[:8]]
+        length = self.stacked_length
+        words = [f"{r % length} of data set {r // length}" if length else r for r in shown]
+        rest = f" and {len(rows) - 8:,} more" if len(rows) > 8 else ""
+        plural = "s" if len(rows) > 1 else ""
+        return f"row{plural} {listing(words)}{rest}{self.place} (counting from 0)"
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """A fingerprint of each column that ignores row order and counts weights as repeats."""
+        weights = np.ones(len(self)) if self.weights is None else self.weights
+        return {name: _digest(values, weights) for name, values in self.columns.items()}
+
+
+def _digest(values: Array, weights: Array) -> str:
+    total = 0
+    for start in range(0, len(values), 16_384):
+        block = slice(start, start + 16_384)
+        bits = (values[block] + 0.0).reshape(len(weights[block]), -1).view(np.uint64)
+        mixed = (bits ^ (bits >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(29)
+        total += int(mixed.sum(axis=1) @ np.round(weights[block] * 2**20).astype(np.uint64))
+    return hashlib.sha256(str(total % 2**64).encode()).hexdigest()[:16]

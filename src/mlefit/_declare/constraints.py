@@ -1,0 +1,157 @@
+"""The constraint interface, and constraints that bind each entry on its own."""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._errors import ModelError
+
+Length = int | str  # a column's name stands for its width, or for its number of levels
+Shape = Length | tuple[Length, ...]
+
+
+class Constraint(ABC):
+    """The values a parameter may take, as a smooth one-to-one map from free coordinates.
+
+    A subclass sets `shape`, writes `constrain` and `unconstrain`, and overrides `size` when
+    there are fewer free coordinates than entries.
+    """
+
+    shape: tuple[Any, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """The number of free coordinates."""
+        return math.prod(self.shape)
+
+    @abstractmethod
+    def constrain(self, free: jax.Array) -> jax.Array:
+        """Map any real vector of length `size` to an allowed value, using `jax.numpy`."""
+
+    @abstractmethod
+    def unconstrain(self, value: Array) -> Array:
+        """Invert `constrain`. The result is NaN for a value that is not allowed."""
+
+    def bounds(self) -> tuple[Any, Any]:
+        """The lowest and highest value of each entry. Wald intervals stay between them."""
+        return -np.inf, np.inf
+
+    def describe(self) -> str:
+        """Complete the sentence "it must be ..."."""
+        return f"allowed by {type(self).__name__}"
+
+    def contains(self, value: Array) -> bool:
+        """Whether a value is allowed, counting the edge."""
+        return not np.isnan(self.unconstrain(value)).any()
+
+    def fix(self, values: Array) -> "Constraint":
+        """The constraint that remains when the entries that are not NaN are held."""
+        raise ModelError(f"{type(self).__name__} cannot hold single entries. Fix all of them.")
+
+    def edge_entries(self, coordinate: int) -> list[int] | None:
+        """Flat entries that are on an edge once a coordinate runs off; None for all it moves."""
+        return None
+
+    def with_shape(self, shape: tuple[int, ...]) -> Self:
+        """A copy in which column names have given way to lengths."""
+        return replace(self, shape=shape)  # type: ignore[type-var]
+
+
+def to_free(value: Any, low: Any, high: Any, xp: Any = np) -> Any:
+    """The identity, log or logit of a value, according to which of its bounds are finite."""
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    above = xp.log(xp.where(has_low, value - np.where(has_low, low, 0), 1.0))
+    below = xp.log(xp.where(has_high, np.where(has_high, high, 0) - value, 1.0))
+    return xp.where(has_low | has_high, above - below, value)
+
+
+def from_free(free: Array, low: Any, high: Any) -> Array:
+    """Invert `to_free`."""
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    gap = (high - low) / (1 + np.exp(np.abs(free)))
+    between = np.where(free < 0, low + gap, high - gap)
+    one_sided = np.where(has_low, low + np.exp(free), high - np.exp(-free))
+    return np.where(has_low & has_high, between, np.where(has_low | has_high, one_sided, free))
+
+
+def free_slope(free: Array, low: Any, high: Any) -> Array:
+    """The derivative of `from_free`."""
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    between = (high - low) / (2 + 2 * np.cosh(free))
+    one_sided = np.exp(np.where(has_low, free, -free))
+    return np.where(has_low & has_high, between, np.where(has_low | has_high, one_sided, 1.0))
+
+
+@dataclass(frozen=True)
+class Interval(Constraint):
+    """Every entry lies between `low` and `high`, either of which may be infinite."""
+
+    low: float
+    high: float
+    shape: tuple[Any, ...] = ()
+
+    def constrain(self, free: jax.Array) -> jax.Array:
+        free = free.reshape(self.shape)
+        if math.isinf(self.high):
+            return free if math.isinf(self.low) else self.low + jnp.exp(free)
+        if math.isinf(self.low):
+            return self.high - jnp.exp(-free)
+        # Measure from the end nearer to zero, where floats are densest.
+        if abs(self.high) < abs(self.low):
+            return self.high - (self.high - self.low) * jax.nn.sigmoid(-free)
+        return self.low + (self.high - self.low) * jax.nn.sigmoid(free)
+
+    def unconstrain(self, value: Array) -> Array:
+        return np.ravel(to_free(value, self.low, self.high))
+
+    def bounds(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    def describe(self) -> str:
+        if math.isinf(self.high):
+            return "a finite number" if math.isinf(self.low) else f"above {self.low:g}"
+        if math.isinf(self.low):
+            return f"below {self.high:g}"
+        return f"between {self.low:g} and {self.high:g}"
+
+
+def checked_length(length: Length, least: int = 1) -> Length:
+    """A whole number of at least `least`, or a column's name."""
+    if isinstance(length, str):
+        return length
+    if not hasattr(length, "__index__") or operator.index(length) < least:
+        raise ModelError(
+            f"A parameter's length must be a whole number from {least} up, or the name of a "
+            f"data column; got {length!r}."
+        )
+    return operator.index(length)
+
+
+def interval(low: float, high: float, shape: Shape = ()) -> Constraint:
+    """Entries between `low` and `high`; either may be infinite."""
+    if np.ndim(low) or np.ndim(high) or not low < high:
+        raise ModelError(f"interval needs two numbers with low < high; got {low} and {high}.")
+    lengths = shape if isinstance(shape, tuple | list) else (shape,)
+    return Interval(float(low), float(high), tuple(checked_length(n) for n in lengths))
+
+
+def real(shape: Shape = ()) -> Constraint:
+    """Any real entries. `real("X")` takes its length and labels from data column `X`."""
+    return interval(-math.inf, math.inf, shape)
+
+
+def positive(shape: Shape = ()) -> Constraint:
+    """Entries above zero."""
+    return interval(0, math.inf, shape)
+
+
+def unit_interval(shape: Shape = ()) -> Constraint:
+    """Entries between zero and one."""
+    return interval(0, 1, shape)

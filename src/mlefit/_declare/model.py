@@ -1,0 +1,158 @@
+"""A log-density with the constraints on its parameters."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from mlefit._base import Array
+from mlefit._declare.constraints import Constraint
+from mlefit._errors import ModelError, suggestion
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of data, with rows along the first axis."""
+
+    values: Array  # float64 for numbers and booleans, str objects for text
+    kind: str = "number"  # or "boolean", or "text"
+    labels: tuple[str, ...] | None = None  # of the second axis, or a categorical's levels
+
+
+class Design(Protocol):
+    """Builds columns for a model from the user's own, as a formula does."""
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The columns it builds."""
+
+    def inputs(self, available: Collection[str]) -> Sequence[str]:
+        """The user's columns that it reads."""
+
+    def learn(self, columns: Mapping[str, Column]) -> "Design":
+        """A design that codes any later data as it codes these complete rows."""
+
+    def build(self, columns: Mapping[str, Column]) -> Mapping[str, Column]:
+        """The outputs, row for row."""
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A log-density and its parameters. Make one with `model` or `joint_model`.
+
+    The optional rules are attached with `replace`. Each is called with the parameters and
+    columns that it names. `start` and `support` get whole NumPy columns; the others are
+    `jax.numpy` functions of one row, like the density.
+
+    Attributes:
+        start: returns a dict of starting values, or a list of them. May name `weights`.
+        support: returns true for each possible row; `support_description` says which those are.
+        sampler: takes a JAX key first and draws the response, or a dict of columns.
+        log_cdf, log_survival: log P(Y <= y) and log P(Y > y).
+        quantile: takes a probability first.
+        response: the column that those rules describe; by default the first.
+        discrete: whether the response takes whole numbers only.
+        infinite_columns: columns in which an infinity is meant, such as an open interval's end.
+    """
+
+    log_density: Function
+    parameters: Mapping[str, Constraint]
+    columns: tuple[str, ...]
+    name: str = "model"
+    joint: bool = False
+    optional_columns: tuple[str, ...] = ()
+    infinite_columns: tuple[str, ...] = ()
+    designs: tuple[Design, ...] = ()
+    response: str = ""
+    discrete: bool = False
+    start: Function | None = None
+    support: Function | None = None
+    support_description: str = "in the model's support"
+    sampler: Function | None = None
+    log_cdf: Function | None = None
+    log_survival: Function | None = None
+    quantile: Function | None = None
+
+    def __post_init__(self) -> None:
+        if not self.response and self.columns:
+            object.__setattr__(self, "response", self.columns[0])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.log_density(*args, **kwargs)
+
+    def replace(self, **changes: Any) -> "Model":
+        """A copy with other attributes, such as a rule for starts or a sampler."""
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        parameters, columns = ", ".join(self.parameters), ", ".join(self.columns)
+        return f"<Model {self.name}: parameters {parameters}; columns {columns}>"
+
+
+def call_by_name(function: Function, values: Mapping[str, Any], *first: Any) -> Any:
+    """Call a model's rule with those of `values` that it names, or all if it takes `**`."""
+    arguments = list(inspect.signature(function).parameters.values())
+    if any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
+        return function(*first, **values)
+    named = [argument.name for argument in arguments[len(first) :]]
+    return function(*first, **{name: values[name] for name in named if name in values})
+
+
+def checked_model(candidate: object) -> Model:
+    """The model, or an error for a bare function."""
+    if not isinstance(candidate, Model):
+        raise ModelError(
+            f"Expected a model, got {type(candidate).__name__}. Declare the parameters of a "
+            "log-density first, as in ml.model(mu=ml.real(), sigma=ml.positive())(function)."
+        )
+    return candidate
+
+
+def _declare(constraints: dict[str, Constraint], joint: bool) -> Callable[[Function], Model]:
+    for name, constraint in constraints.items():
+        if not isinstance(constraint, Constraint):
+            raise ModelError(
+                f"Parameter {name!r} needs a constraint such as ml.real() or ml.positive(), "
+                f"with the brackets; got {constraint!r}."
+            )
+
+    def wrap(function: Function) -> Model:
+        function = function.log_density if isinstance(function, Model) else function
+        title = getattr(function, "__name__", "<lambda>").replace("<lambda>", "model")
+        arguments = inspect.signature(function).parameters.values()
+        if any(a.kind in (a.POSITIONAL_ONLY, a.VAR_POSITIONAL) for a in arguments):
+            raise ModelError(f"{title} must take its data and parameters as named arguments.")
+        named = {a.name: a for a in arguments if a.kind is not a.VAR_KEYWORD}
+        for name in constraints:
+            if name not in named and len(named) == len(arguments):
+                raise ModelError(
+                    f"Parameter {name!r} is declared but is not an argument of {title}. "
+                    + suggestion(name, list(named))
+                )
+        data = [a for name, a in named.items() if name not in constraints]
+        columns = tuple(a.name for a in data if a.default is a.empty)
+        if not columns:
+            raise ModelError(f"{title} has no data argument. Leave one out of the declaration.")
+        optional = tuple(a.name for a in data if a.default is not a.empty)
+        return Model(function, constraints, columns, title, joint, optional)
+
+    return wrap
+
+
+def model(**constraints: Constraint) -> Callable[[Function], Model]:
+    """Declare the log-density of one row.
+
+    Arguments named here are parameters; the function's other arguments are data columns.
+    """
+    return _declare(constraints, joint=False)
+
+
+def joint_model(**constraints: Constraint) -> Callable[[Function], Model]:
+    """Declare a log-likelihood of dependent data, such as a time series.
+
+    The function gets whole columns, in order, and returns the contributions or their total.
+    """
+    return _declare(constraints, joint=True)
