@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from mlefit._errors import ModelError
+
 Array = NDArray[Any]
 Value = Any  # a float for a scalar parameter, otherwise an array
 
@@ -33,3 +35,17 @@ def double_precision(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*args, **kwargs)
 
     return scoped
+
+
+def read_only(array: Array) -> Array:
+    """The same array, which no one can now change."""
+    array.flags.writeable = False
+    return array
+
+
+def whole_number(value: Any, name: str, least: int, most: int = 2**63 - 1) -> int:
+    """An integer argument that lies in its range."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+        upper = f"to {most:,}" if most < 2**63 - 1 else "up"
+        raise ModelError(f"{name} must be a whole number from {least} {upper}; got {value!r}.")
+    return int(value)

@@ -19,6 +19,7 @@ class Table:
     columns: Mapping[str, Array]
     weights: Array | None = None
     sampling: bool = False  # the weights are sampling weights, not frequencies
+    weight_scale: float = 1.0  # what sampling weights were divided by, to average one
     groups: Array | None = None  # codes of clusters, or of the data sets of `fit_many`
     group_levels: tuple[Any, ...] = ()
     positions: Array | None = None  # each row's place in the user's data, if not its own
@@ -34,7 +35,13 @@ class Table:
     @property
     def n_observations(self) -> float:
         """The number of rows, counting each as often as its frequency says."""
-        return len(self) if self.weights is None or self.sampling else float(self.weights.sum())
+        total = len(self) if self.weights is None or self.sampling else float(self.weights.sum())
+        return int(total) if total % 1 == 0 else total
+
+    def scaled(self, weight_scale: float) -> "Table":
+        """The table with its sampling weights divided by a constant."""
+        assert self.weights is not None
+        return replace(self, weights=self.weights / weight_scale, weight_scale=weight_scale)
 
     def take(self, rows: Array) -> "Table":
         """The table of the rows at these positions."""

@@ -55,6 +55,10 @@ class Constraint(ABC):
         """The constraint that remains when the entries that are not NaN are held."""
         raise ModelError(f"{type(self).__name__} cannot hold single entries. Fix all of them.")
 
+    def logarithmic(self) -> Any:
+        """Which coordinates are logs or logits, so that a step of one is a sizeable one."""
+        return False
+
     def edge_entries(self, coordinate: int) -> list[int] | None:
         """Flat entries that are on an edge once a coordinate runs off; None for all it moves."""
         return None
@@ -113,6 +117,9 @@ class Interval(Constraint):
 
     def bounds(self) -> tuple[float, float]:
         return self.low, self.high
+
+    def logarithmic(self) -> bool:
+        return math.isfinite(self.low) or math.isfinite(self.high)
 
     def describe(self) -> str:
         if math.isinf(self.high):

@@ -28,6 +28,9 @@ class Coupled(Constraint):
             raise ModelError(f"The fixed entries cannot belong to {self.describe()}.")
         return fixed
 
+    def logarithmic(self) -> Any:
+        return True
+
     def _can_hold(self) -> bool:
         raise NotImplementedError
 
@@ -97,6 +100,9 @@ class Ordered(Coupled):
             return np.r_[value[0], gaps]
         between = [gaps[i : j - 1] - gaps[j - 1] for (i, _), (j, _) in pairwise(self.held)]
         return np.concatenate([gaps[: self.held[0][0]][::-1], *between, gaps[self.held[-1][0] :]])
+
+    def logarithmic(self) -> Array:
+        return np.arange(self.size) + len(self.held) > 0
 
     def edge_entries(self, coordinate: int) -> list[int] | None:
         return [coordinate - 1, coordinate] if coordinate and not self.held else None

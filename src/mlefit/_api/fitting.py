@@ -1,0 +1,73 @@
+"""Fit one data set."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlefit._api.result import Fit
+from mlefit._base import double_precision, whole_number
+from mlefit._declare.model import Model
+from mlefit._errors import warn
+from mlefit._problem.assembly import make_problem
+from mlefit._progress import progress_bar
+from mlefit._result.covariance import choose_estimator
+from mlefit._solve.solver import solve
+from mlefit.optimizers._choice import choose
+
+
+@double_precision
+def fit(
+    model: Model,
+    data: Any,
+    *,
+    start: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    optimizer: Any = "newton",
+    finish: bool = True,
+    weights: Any = None,
+    sampling_weights: Any = None,
+    covariance: str | None = None,
+    cluster: Any = None,
+    lags: int | None = None,
+    missing: str = "raise",
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Fit:
+    """Maximise a model's likelihood, and judge the result.
+
+    Args:
+        model: from `model`, `joint_model`, `distributions` or a building block.
+        data: a mapping of columns, a pandas, polars, Arrow or Dask table, or one bare column.
+        start: values to climb from, for any of the parameters. Without it, mlefit searches.
+        fixed: values to hold, by name or by an entry's label such as "beta[2]".
+        optimizer: a name, an object from `optimizers`, an optax transformation, or your own.
+        finish: whether Newton steps follow another optimizer.
+        weights: frequencies, as an array or a column name.
+        sampling_weights: survey weights, which make the sandwich the default covariance.
+        covariance: "hessian", "opg", "sandwich" or "hac".
+        cluster: labels for the cluster sandwich, as an array or a column name.
+        lags: of the HAC covariance; by default floor(4 (n / 100)^(2/9)).
+        missing: "raise", or "drop" to leave out rows with a missing or infinite value.
+        seed: for the search and for SANN.
+        progress: whether to show a bar; by default only for long work that someone is watching.
+
+    Warns:
+        FitWarning: once, if the result has problems.
+    """
+    seed = whole_number(seed, "seed", 0)
+    method = choose(optimizer, seed)
+    problem = make_problem(
+        model,
+        data,
+        fixed,
+        weights=weights,
+        sampling_weights=sampling_weights,
+        groups=cluster,
+        missing=missing,
+    )
+    estimator = choose_estimator(problem, covariance, lags, clustered=cluster is not None)
+    given = problem.layout.read_start(start)
+    with problem.reporting(progress_bar(progress, f"Fitting {model.name}", "passes")):
+        result = Fit._of(problem, solve(problem, given, method, finish, seed), estimator)
+    if not result.ok:
+        warn(" ".join(problem.message for problem in result.problems))
+    return result

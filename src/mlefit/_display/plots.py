@@ -1,0 +1,95 @@
+"""Plots of likelihoods, on matplotlib."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._errors import import_extra
+
+
+def pyplot() -> Any:
+    return import_extra("matplotlib.pyplot", "plot")
+
+
+def axes(given: Any) -> Any:
+    """The user's axes, or those of a new figure."""
+    return pyplot().subplots(layout="constrained")[1] if given is None else given
+
+
+def literal(text: str) -> str:
+    """Keep matplotlib from reading the user's text as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def _label(ax: Any, x: str, y: str) -> None:
+    ax.set(xlabel=literal(x), ylabel=literal(y))
+
+
+def curve(ax: Any, name: str, x: Array, loglik: Array, peak: tuple[float, float]) -> Any:
+    """A log-likelihood along one axis, with its maximum marked."""
+    ax = axes(ax)
+    ax.plot(x, np.where(np.isfinite(loglik), loglik, np.nan))
+    ax.plot(*peak, "r+", markersize=12, label=f"maximum at {peak[0]:.5g}")
+    _label(ax, name, "log-likelihood")
+    ax.legend()
+    return ax
+
+
+def mark_interval(ax: Any, height: float, ends: Sequence[float], level: float) -> None:
+    ax.axhline(height, color="grey", linestyle="--", label=f"{100 * level:g}% limit")
+    for end in ends:
+        ax.axvline(end, color="grey", linestyle=":")
+    ax.legend()
+
+
+def surface(ax: Any, grids: Mapping[str, Array], loglik: Array, filled: bool) -> Any:
+    """Contours whose levels crowd towards the top; evenly spaced ones would all be in the tails."""
+    ax = axes(ax)
+    (x_name, x), (y_name, y) = grids.items()
+    finite = loglik[np.isfinite(loglik)]
+    top, depth = finite.max(), np.ptp(finite) or 1.0
+    nearest = min(0.1, depth / 100)
+    ladder = np.outer(10.0 ** np.arange(-12, 13), [1, 2, 5]).ravel()
+    falls = ladder[ladder >= nearest][:12]
+    levels = top - falls[: np.searchsorted(falls, depth) + 1][::-1]
+    heights = np.ma.masked_invalid(loglik.T)
+    digits = max(1, -int(np.floor(np.log10(falls[0]))))
+    if filled:
+        colors = pyplot().cm.viridis(np.linspace(0, 1, len(levels) + 1))
+        drawn = ax.contourf(x, y, heights, [*levels, top], colors=colors, extend="min")
+        bar = ax.figure.colorbar(drawn, ax=ax, ticks=levels, format=f"%.{digits}f")
+        bar.set_label("log-likelihood")
+    else:
+        drawn = ax.contour(x, y, heights, levels, colors="C0", linestyles="solid", linewidths=1)
+        ax.clabel(drawn, levels[:-2], fmt=f"%.{digits}f", fontsize=8)
+    i, j = np.argwhere(loglik == top)[0]
+    ax.plot(x[i], y[j], "r+", markersize=12, label=f"maximum {top:.6g} at ({x[i]:g}, {y[j]:g})")
+    _label(ax, x_name, y_name)
+    ax.legend(loc="upper right")
+    return ax
+
+
+def regions(
+    ax: Any, names: Sequence[str], outlines: Mapping[float, Array], center: Sequence[float]
+) -> Any:
+    """Confidence regions, each outlined by its points."""
+    ax = axes(ax)
+    for level, points in outlines.items():
+        ax.plot(*np.r_[points, points[:1]].T, label=f"{100 * level:g}% region")
+    ax.plot(*center, "r+", markersize=12, label="estimate")
+    _label(ax, *names)
+    ax.legend()
+    return ax
+
+
+def intervals(ax: Any, labels: Sequence[str], values: Array, low: Array, high: Array) -> Any:
+    """Estimates with their intervals, one to a line."""
+    ax = axes(ax)
+    rows = np.arange(len(labels))
+    ax.hlines(rows, low, high)
+    ax.plot(values, rows, "o")
+    ax.set_yticks(rows, [literal(label) for label in labels])
+    ax.set(xlabel="estimate and 95% interval", ylim=(len(labels) - 0.5, -0.5))
+    return ax

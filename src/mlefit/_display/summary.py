@@ -1,0 +1,71 @@
+"""The summary of a fit."""
+
+import numpy as np
+
+from mlefit._display.report import Report, estimate_header, estimate_rows
+from mlefit._errors import listing
+from mlefit._result.record import Record
+from mlefit._result.wald import wald_interval
+
+_EXTREME_CORRELATION = 0.999
+
+
+def words(kind: str) -> str:
+    """A problem's kind, for a table."""
+    return kind.replace("_", " ")
+
+
+def summarize(fit: Record) -> Report:
+    entries = fit._entries
+    ends = wald_interval(fit._values, fit._errors, 0.95, entries.low, entries.high)
+    rows = estimate_rows(entries.labels, fit._values, fit._errors, *ends)
+    reasons = {label: words(p.kind) for p in reversed(fit.problems) for label in p.parameters}
+    for row, error in zip(rows, fit._errors):
+        if error == 0:
+            row[2:] = "---"
+        row.append("fixed" if error == 0 else reasons.get(row[0], ""))
+
+    count = f"Observations {fit.n_observations:,.12g}    Free parameters {fit.n_parameters}"
+    if fit.n_dropped:
+        count += f"    Incomplete rows dropped {fit.n_dropped:,}"
+    height = f"Log-likelihood {fit.loglik:.2f}    AIC {fit.aic:.2f}    BIC {fit.bic:.2f}"
+    if fit._sampling:
+        height = f"Pseudo-log-likelihood {fit.loglik:.2f} (sampling weights)"
+    return Report(
+        f"Maximum-likelihood fit: {fit.model_name}",
+        "Converged" if fit.ok else words(fit.problems[0].kind).upper(),
+        [*(problem.message for problem in fit.problems), count, height],
+        [*estimate_header(), ""],
+        rows,
+        [*_methods(fit), *_remarks(fit)],
+    )
+
+
+def _methods(fit: Record) -> list[str]:
+    entries, scales = fit._entries, []
+    bounds = np.isfinite(entries.low) * 1 + np.isfinite(entries.high)
+    for count, scale in ((1, "log"), (2, "logit")):
+        used = (bounds == count) & (fit._errors > 0)
+        if names := [name for name, at in entries.slices.items() if used[at].any()]:
+            scales.append(f"{listing(names)} on the {scale} scale")
+    stages = [f"{stage.optimizer}, {stage.evaluations:,} evaluations" for stage in fit.stages]
+    return [
+        f"Standard errors: {fit._estimator}",
+        "Intervals: Wald" + (f" ({'; '.join(scales)})" if scales else ""),
+        f"Optimizer: {'; then '.join(stages) or 'none needed'}",
+    ]
+
+
+def _remarks(fit: Record) -> list[str]:
+    remarks = list(fit.notes)
+    if fit.other_maxima:
+        heights = listing((f"{other.loglik:.2f}" for other in fit.other_maxima), 4)
+        remarks.append(f"Other maxima were found, at log-likelihood {heights}: see other_maxima.")
+    entries, correlation = fit._entries, fit.correlation
+    # Entries of one simplex or symmetric matrix are tied by construction.
+    tied = np.abs(correlation) > 1 - 1e-13
+    extreme = np.argwhere(np.triu((np.abs(correlation) > _EXTREME_CORRELATION) & ~tied, 1))
+    if len(extreme):
+        pairs = (f"{entries.labels[i]} with {entries.labels[j]}" for i, j in extreme)
+        remarks.append(f"Correlation beyond {_EXTREME_CORRELATION}: {listing(pairs, 3)}.")
+    return remarks

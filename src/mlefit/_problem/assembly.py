@@ -1,0 +1,38 @@
+"""Put a model and its data together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlefit._data.intake import read_table
+from mlefit._data.table import Table
+from mlefit._declare.model import Model, checked_model
+from mlefit._problem.entries import resolve
+from mlefit._problem.layout import Layout
+from mlefit._problem.problem import Problem
+from mlefit._problem.tracing import trace_density
+
+
+def make_problem(
+    model: Model,
+    data: Any,
+    fixed: Mapping[str, Any] | None = None,
+    natural: bool = False,
+    **reading: Any,
+) -> Problem:
+    """The problem of a user's model and data. `reading` goes to `read_table`.
+
+    With `natural`, the coordinates are the natural entries and no constraint is enforced.
+    """
+    model, table = read_table(checked_model(model), data, **reading)
+    if table.sampling and table.weights is not None:
+        # Their scale is arbitrary, and would otherwise set what counts as one standard error.
+        table = table.scaled(float(table.weights.mean()))
+    layout = make_layout(model, table, fixed)
+    layout = layout.unconstrained() if natural else layout
+    return Problem(model, layout, trace_density(model, layout, table), table)
+
+
+def make_layout(model: Model, table: Table, fixed: Mapping[str, Any] | None) -> Layout:
+    """The model's parameters for these data, some of them fixed."""
+    constraints, entries = resolve(model, table)
+    return Layout.holding(entries, constraints, entries.read(fixed, "The fixed value"))

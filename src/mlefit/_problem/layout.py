@@ -1,0 +1,216 @@
+"""The map between an optimizer's free coordinates and the natural entries."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._declare.constraints import (
+    Constraint,
+    Interval,
+    free_slope,
+    from_free,
+    real,
+    to_free,
+)
+from mlefit._errors import ModelError, listing
+from mlefit._problem.entries import Entries, consecutive
+from mlefit._problem.reuse import compiled_transform
+
+
+@dataclass(frozen=True)
+class Piece:
+    """How one parameter is made from its coordinates and from the fixed values."""
+
+    name: str
+    constraint: Constraint
+    start: int  # of its entries
+    open: tuple[bool, ...] = ()  # the entries that are not fixed, if some are
+
+    @property
+    def size(self) -> int:
+        return sum(self.open) if self.open else self.constraint.size
+
+    @property
+    def elementwise(self) -> bool:
+        return isinstance(self.constraint, Interval) or self.size == 0 < len(self.open)
+
+    def value(self, free: jax.Array, fixed: jax.Array) -> jax.Array:
+        if not self.open:
+            return jnp.reshape(self.constraint.constrain(free), self.constraint.shape)
+        known = fixed[self.start : self.start + len(self.open)].reshape(self.constraint.shape)
+        if not self.size:
+            return known
+        spread = jnp.zeros(len(self.open)).at[np.flatnonzero(self.open)].set(free)
+        is_open = np.reshape(self.open, known.shape)
+        return jnp.where(is_open, self.constraint.constrain(spread), known)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Entry-wise constraints are handled in NumPy, so that most fits compile nothing for this."""
+
+    entries: Entries
+    constraints: Mapping[str, Constraint]
+    fixed: Array  # by entry; NaN where free
+
+    @classmethod
+    def holding(
+        cls, entries: Entries, constraints: Mapping[str, Constraint], fixed: Array
+    ) -> "Layout":
+        """A layout whose fixed values have been checked."""
+        layout = cls(entries, constraints, fixed)
+        layout.check(fixed, "The fixed value")
+        return layout
+
+    def unconstrained(self) -> "Layout":
+        """The layout whose coordinates are the natural entries themselves."""
+        plain = {name: real(shape) for name, shape in self.entries.shapes.items()}
+        return replace(self, constraints=plain, fixed=np.full(len(self.fixed), np.nan))
+
+    @cached_property
+    def pieces(self) -> tuple[Piece, ...]:
+        pieces = []
+        for name, constraint in self.constraints.items():
+            at = self.entries.slices[name]
+            is_open = np.isnan(self.fixed[at])
+            if is_open.all():
+                pieces.append(Piece(name, constraint, at.start))
+            elif isinstance(constraint, Interval) or not is_open.any():
+                pieces.append(Piece(name, constraint, at.start, tuple(is_open.tolist())))
+            else:
+                values = self.fixed[at].reshape(constraint.shape)
+                try:
+                    pieces.append(Piece(name, constraint.fix(values), at.start))
+                except ModelError as error:
+                    raise ModelError(f"Parameter {name!r}: {error}") from None
+        return tuple(pieces)
+
+    @cached_property
+    def coordinates(self) -> dict[str, slice]:
+        return consecutive({piece.name: piece.size for piece in self.pieces})
+
+    @cached_property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    @cached_property
+    def owners(self) -> Array:
+        """The entry that each coordinate alone determines, or -1 in a coupled constraint."""
+        owners = np.full(self.size, -1)
+        for piece in self.pieces:
+            if piece.elementwise:
+                free = np.flatnonzero(np.isnan(self.fixed[self.entries.slices[piece.name]]))
+                owners[self.coordinates[piece.name]] = piece.start + free
+        return owners
+
+    @cached_property
+    def logarithmic(self) -> Array:
+        """Coordinates known to be logs or logits, for which a step of one is a sizeable one."""
+        marks = np.zeros(self.size, dtype=bool)
+        for piece in self.pieces:
+            if piece.size:
+                marks[self.coordinates[piece.name]] = piece.constraint.logarithmic()
+        return marks
+
+    def entries_of(self, coordinate: int, point: Array) -> list[int]:
+        """The entries to name when a coordinate is in trouble."""
+        if self.owners[coordinate] >= 0:
+            return [int(self.owners[coordinate])]
+        piece = next(p for p in self.pieces if coordinate < self.coordinates[p.name].stop)
+        named = piece.constraint.edge_entries(coordinate - self.coordinates[piece.name].start)
+        if named is not None:
+            return [piece.start + entry for entry in named]
+        # At an edge the derivative has vanished, so ask nearer the middle.
+        middle = np.where(self.logarithmic, np.clip(point, -1, 1), point)
+        moved = self.push(middle, np.eye(self.size)[:, [coordinate]])[:, 0]
+        return np.flatnonzero(np.abs(moved) > 1e-12 * np.abs(self.natural(middle))).tolist()
+
+    def values(self, free: Mapping[str, Any], fixed: Any) -> dict[str, jax.Array]:
+        """The density's parameters, for tracing, from each parameter's coordinates."""
+        return {piece.name: piece.value(free[piece.name], fixed) for piece in self.pieces}
+
+    def traced(self, point: Any, fixed: Any) -> jax.Array:
+        """`natural` of one point, for tracing."""
+        values = self.values({name: point[at] for name, at in self.coordinates.items()}, fixed)
+        return jnp.concatenate([value.ravel() for value in values.values()])
+
+    def natural(self, points: Array) -> Array:
+        """The flat entries at each point."""
+        if (self.owners < 0).any():
+            return self._each(points)[0]
+        flat = np.broadcast_to(self.fixed, (*points.shape[:-1], len(self.fixed))).copy()
+        flat[..., self.owners] = from_free(points, *self._limits)
+        return flat
+
+    def push(self, points: Array, directions: Array) -> Array:
+        """The change in the entries along each column of `directions`."""
+        if (self.owners < 0).any():
+            return self._each(points)[1] @ directions
+        moved = np.zeros((*points.shape[:-1], len(self.fixed), directions.shape[-1]))
+        moved[..., self.owners, :] = free_slope(points, *self._limits)[..., None] * directions
+        return moved
+
+    @cached_property
+    def _limits(self) -> tuple[Array, Array]:
+        low, high = self.entries.low[self.owners], self.entries.high[self.owners]
+        return np.where(self.logarithmic, low, -np.inf), np.where(self.logarithmic, high, np.inf)
+
+    @cached_property
+    def _transform(self) -> Callable[..., Any]:
+        return compiled_transform(self.pieces, self.traced, self.size, len(self.fixed))
+
+    def _each(self, points: Array) -> tuple[Array, Array]:
+        flat = points.reshape(int(np.prod(points.shape[:-1])), self.size)
+        both = np.array([self._transform(point, self.fixed) for point in flat])
+        both = both.reshape(*points.shape[:-1], len(self.fixed), self.size + 1)
+        return both[..., 0], both[..., 1:]
+
+    def free(self, flat: Array) -> Array:
+        """The coordinates of flat entries: NaN where those are NaN or not strictly allowed."""
+        flat = np.where(np.isnan(self.fixed), flat, self.fixed)
+        point = np.full(self.size, np.nan)
+        simple = self.owners >= 0
+        point[simple] = to_free(flat[self.owners], *self._limits)[simple]
+        for piece in self.pieces:
+            value = flat[self.entries.slices[piece.name]].reshape(piece.constraint.shape)
+            if not piece.elementwise and not np.isnan(value).any():
+                point[self.coordinates[piece.name]] = np.ravel(piece.constraint.unconstrain(value))
+        return np.where(np.isfinite(point), point, np.nan)
+
+    def read_start(self, start: Mapping[str, Any] | None) -> Array:
+        """The coordinates of the user's start, NaN where none is given."""
+        flat = self.entries.read(start, "The start")
+        point = self.free(flat)
+        for piece in self.pieces if start else ():
+            at, coordinates = self.entries.slices[piece.name], self.coordinates[piece.name]
+            given = ~np.isnan(flat[at]) & np.isnan(self.fixed[at])
+            expected = given.sum() if piece.elementwise else piece.size * given.any()
+            if np.isfinite(point[coordinates]).sum() < expected:
+                whole = "" if piece.elementwise else ", given whole"
+                raise ModelError(
+                    f"The start for {piece.name!r} is {listing(f'{v:g}' for v in flat[at])}, but "
+                    f"it must be {piece.constraint.describe()}{whole}, and not on the edge. "
+                    "Change it, or leave it out."
+                )
+        return point
+
+    def check(self, flat: Array, role: str) -> None:
+        """Refuse given entries that their constraint rules out. The edge is allowed."""
+        for name, constraint in self.constraints.items():
+            at = self.entries.slices[name]
+            value = flat[at]
+            if np.isnan(value).all():
+                continue
+            outside = ((value < self.entries.low[at]) | (value > self.entries.high[at])).any()
+            whole = not np.isnan(value).any()
+            if outside or (whole and not constraint.contains(value.reshape(constraint.shape))):
+                given = listing(f"{v:g}" for v in value[~np.isnan(value)])
+                raise ModelError(
+                    f"{role} of {name!r} is {given}, but it must be {constraint.describe()}."
+                )

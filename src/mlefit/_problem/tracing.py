@@ -1,0 +1,195 @@
+"""Trace a user's density once, and explain what stops that."""
+
+import traceback
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._data.columns import rows_where
+from mlefit._data.table import Table
+from mlefit._declare.model import Model
+from mlefit._errors import DataError, ModelError, listing, warn
+from mlefit._problem import jaxprs
+from mlefit._problem.fingerprint import fingerprint
+from mlefit._problem.jaxprs import Jaxpr, Marks
+from mlefit._problem.layout import Layout
+from mlefit._problem.programs import Density
+from mlefit._problem.reuse import remembered, snapshot
+
+Types = Mapping[str, str]
+
+_USE_WHERE = (
+    "branches in Python on a parameter or on the data (with `if`, `and`, `or`, `max` or a "
+    "loop's length). Use jnp.where(condition, a, b), & and |, or jnp.maximum"
+)
+_USE_JNP = (
+    "hands a parameter or the data to NumPy, SciPy or math, which JAX cannot differentiate. Use "
+    "jax.numpy (as jnp.log for np.log) and jax.scipy; to index a NumPy array by data, wrap it in "
+    "jnp.asarray"
+)
+_EXPLANATIONS = (
+    (jax.errors.TracerBoolConversionError, _USE_WHERE),
+    (jax.errors.TracerArrayConversionError, _USE_JNP),
+    (jax.errors.TracerIntegerConversionError, _USE_WHERE),
+    (jax.errors.ConcretizationTypeError, _USE_JNP),
+    (jax.errors.NonConcreteBooleanIndexError, "selects by a mask. Use jnp.where(mask, a, b)"),
+)
+
+
+def trace_density(model: Model, layout: Layout, table: Table) -> Density:
+    """The density as it is now, sharing compiled programs with any earlier identical one."""
+    first = 0 if model.joint else 1
+    columns = [(k, v.shape[first:], v.dtype.name) for k, v in table.columns.items()]
+    known = fingerprint((model.log_density, layout.pieces))
+    key = known and (known, model.joint, *columns, table.booleans)
+    density = remembered(key, lambda: _trace(model, layout, table))
+    if density.caution:
+        warn(density.caution)
+    for name, kind in density.types.items():
+        values = table.columns[name]
+        if kind != values.dtype.name and len(rows := rows_where(values != values.astype(kind))):
+            raise DataError(
+                f"{model.name} uses column {name!r} as an index or a flag, but it is "
+                f"{values[rows[0]]} in {table.name_rows(rows)}. Give it whole numbers."
+            )
+    return density
+
+
+def _trace(model: Model, layout: Layout, table: Table) -> Density:
+    def density(*inputs: Any) -> Any:
+        *free, fixed = inputs[: len(layout.pieces) + 1]
+        parameters = layout.values(dict(zip(layout.coordinates, free)), fixed)
+        result = model.log_density(
+            **dict(zip(table.columns, inputs[len(free) + 1 :])), **parameters
+        )
+        return _checked_result(model, result)
+
+    def attempt(types: Types) -> tuple[Jaxpr, Hashable | None]:
+        sizes = [*(piece.size for piece in layout.pieces), len(layout.fixed)]
+        shapes = [jax.ShapeDtypeStruct((size,), float) for size in sizes] + [
+            jax.ShapeDtypeStruct(values.shape[0 if model.joint else 1 :], types[name])
+            for name, values in table.columns.items()
+        ]
+        return snapshot(density, *shapes)
+
+    types, (jaxpr, key) = _first_that_traces(model, table, attempt)
+    _check_use(model, layout, jaxpr)
+    caution = _check_precision(model, jaxpr)
+    sizes = tuple(piece.size for piece in layout.pieces)
+    return remembered(
+        key and (key, model.joint, *types),
+        lambda: Density(jaxpr, sizes, len(layout.fixed), types, model.joint, caution),
+    )
+
+
+def _checked_result(model: Model, result: Any) -> jax.Array:
+    if result is None or isinstance(result, tuple | list | dict):
+        raise ModelError(f"{model.name} returns {type(result).__name__}. Return the log-density.")
+    result = jnp.asarray(result)
+    if model.joint and result.ndim > 1:
+        raise ModelError(
+            f"{model.name} returns shape {result.shape}. A joint model returns a vector of "
+            "contributions, or their total."
+        )
+    if not model.joint and result.shape != ():
+        raise ModelError(
+            f"{model.name} returns shape {result.shape} for one row, not a scalar. It sees one "
+            "row at a time: sum over a vector row's entries, pass data as columns and not from "
+            "outside the function, and give a column of scalars the shape (n,), not (n, 1)."
+        )
+    if jnp.iscomplexobj(result):
+        raise ModelError(f"{model.name} returns a complex number. Return its real part.")
+    return result.astype(float)
+
+
+def _first_that_traces(
+    model: Model, table: Table, attempt: Callable[[Types], Any]
+) -> tuple[Types, Any]:
+    """Pass a column as float64 unless the density needs it as an index or a flag.
+
+    Integers overflow without a word, and JAX does arithmetic on booleans in float32.
+    """
+    floats = {name: values.dtype.name for name, values in table.columns.items()}
+    try:
+        return floats, attempt(floats)
+    except ModelError:
+        raise
+    except Exception as error:
+        failure = error
+
+    def traces(types: Types) -> bool:
+        nonlocal failure
+        try:
+            attempt(types)
+        except Exception as error:
+            if isinstance(error, (ModelError, *(kind for kind, _ in _EXPLANATIONS))):
+                failure = error
+            return False
+        return True
+
+    integers = dict.fromkeys(floats, "int64")
+    flags = integers | dict.fromkeys(table.booleans, "bool")
+    # In a joint model a flag taken for an integer would index where it was meant to mask.
+    for types in [flags] if model.joint or flags == integers else [flags, integers]:
+        if traces(types):
+            for name in types:
+                wider = [floats[name], flags[name], types[name]]
+                types[name] = next(kind for kind in wider if traces(types | {name: kind}))
+            return types, attempt(types)
+    raise _explained(model, table, failure) from failure
+
+
+def _explained(model: Model, table: Table, error: Exception) -> ModelError:
+    if isinstance(error, ModelError):
+        return ModelError(str(error))
+    libraries = [str(Path(module.__path__[0]).parent) for module in (jax, np)]
+    own = [*libraries, str(Path(__file__).parent)]
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if not f.filename.startswith(tuple(own))), None)
+    line = f"\n  {frame.filename}:{frame.lineno}: {frame.line}" if frame else ""
+    for kind, explanation in _EXPLANATIONS:
+        if isinstance(error, kind):
+            return ModelError(f"{model.name} {explanation}.{line}")
+    first = 0 if model.joint else 1
+    shapes = listing(f"{name} {values.shape[first:]}" for name, values in table.columns.items())
+    sees = "whole columns" if model.joint else "one row at a time"
+    return ModelError(
+        f"{model.name} raised {type(error).__name__}: {error}{line}\n"
+        f"It sees {sees}, with shapes {shapes}. Check these against the parameters' shapes."
+    )
+
+
+def _check_use(model: Model, layout: Layout, jaxpr: Jaxpr) -> None:
+    marks = [Marks([piece.name]) for piece in layout.pieces]
+    used = jaxprs.flow(jaxpr, marks)(jaxpr.jaxpr.outvars[0])
+    if unused := [piece.name for piece in layout.pieces if piece.size and piece.name not in used]:
+        raise ModelError(
+            f"The result of {model.name} does not depend on {listing(map(repr, unused))}, which "
+            "is declared but unused. Use it in the log-density, or remove it."
+        )
+
+
+def _check_precision(model: Model, jaxpr: Jaxpr) -> str:
+    """Refuse arithmetic in single precision; return a warning about single-precision constants."""
+
+    def narrow(dtype: Any) -> bool:
+        return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 8
+
+    for equation in jaxprs.equations(jaxpr):
+        if any(narrow(v.aval.dtype) for v in equation.outvars if hasattr(v.aval, "dtype")):
+            raise ModelError(
+                f"{model.name} computes in float32, which spoils standard errors: "
+                f"{jaxprs.describe(equation)}. JAX does so for booleans, 32-bit integers and "
+                "float32 arrays. Convert them first with .astype(float)."
+            )
+    inputs = (v for equation in jaxprs.equations(jaxpr) for v in equation.invars)
+    if any(narrow(v.aval.dtype) for v in inputs if hasattr(v.aval, "dtype")):
+        return (
+            f"{model.name} uses a float32 constant, which is only good to 7 digits. Make it in "
+            "float64, or after importing mlefit; copy any array that JAX has already used."
+        )
+    return ""

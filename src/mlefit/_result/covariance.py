@@ -1,0 +1,155 @@
+"""Covariance estimators, worked in the basis in which the information is the identity."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mlefit._base import Array, whole_number
+from mlefit._errors import DataError, ModelError, suggestion
+from mlefit._problem.problem import Problem
+from mlefit._solve.solution import Solution
+
+_NAMES = {
+    "hessian": "observed information",
+    "opg": "outer product of scores",
+    "sandwich": "sandwich (HC0)",
+    "cluster": "cluster sandwich, {clusters:,} clusters",
+    "hac": "HAC (Newey-West), {lags} lags",
+}
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """A kind of covariance, with the settings that it ended up using."""
+
+    kind: str
+    lags: int | None = None
+    clusters: int | None = None
+
+    @property
+    def robust(self) -> bool:
+        return self.kind not in ("hessian", "opg")
+
+    def __str__(self) -> str:
+        return _NAMES[self.kind].format(lags=self.lags, clusters=self.clusters)
+
+
+def choose_estimator(problem: Problem, kind: Any, lags: int | None, clustered: bool) -> Estimator:
+    """Check a request before any work is done on it."""
+    sampling = problem.table.sampling
+    if kind is None:
+        kind = "cluster" if clustered else "sandwich" if sampling else "hessian"
+    if not isinstance(kind, str) or kind.lower() not in _NAMES:
+        raise ModelError(f"Unknown covariance {kind!r}. {suggestion(kind, list(_NAMES))}")
+    kind = "cluster" if clustered and kind.lower() == "sandwich" else kind.lower()
+    if clustered != (kind == "cluster"):
+        raise ModelError(
+            f"cluster= gives the cluster sandwich, so it cannot go with covariance={kind!r}. "
+            "Leave one out."
+            if clustered
+            else 'covariance="cluster" needs cluster=, a column name or an array of labels.'
+        )
+    if lags is not None and kind != "hac":
+        raise ModelError('lags= belongs to covariance="hac". Ask for that, or leave it out.')
+    if kind != "hessian" and problem.model.joint:
+        shape = problem.density.jaxpr.out_avals[0].shape
+        if not shape or (clustered and shape[0] != problem.n_rows):
+            raise ModelError(
+                f"The {kind} covariance needs the score of each row, but {problem.model.name} "
+                "does not return one contribution per row. Return the vector, not its sum."
+            )
+    if kind != "hac":
+        return Estimator(kind)
+    problem.need_memory("The HAC covariance")
+    if lags is None:
+        return Estimator(kind, int(4 * (problem.n_observations / 100) ** (2 / 9)))
+    return Estimator(kind, whole_number(lags, "lags", 0, int(problem.n_observations) - 1))
+
+
+def covariance_root(
+    problem: Problem, solution: Solution, estimator: Estimator
+) -> tuple[Array, Estimator]:
+    """A matrix R of free coordinates by directions, for which the covariance is R R'."""
+    point, basis = solution.point, solution.basis[:, solution.basis.any(axis=0)]
+    if estimator.kind == "cluster":
+        meat, clusters = _cluster_meat(problem, point, basis)
+        estimator = Estimator("cluster", clusters=clusters)
+    elif estimator.kind == "hessian" or not basis.size:
+        return basis, estimator
+    elif estimator.kind == "hac":
+        meat = _newey_west_meat(problem, point, basis, estimator.lags or 0)
+    else:
+        power = 2 if problem.table.sampling and estimator.kind == "sandwich" else 1
+        meat = np.sum(problem.map(lambda part: _outer_products(part, point, basis, power)), axis=0)
+    eigenvalues, vectors = np.linalg.eigh(meat)
+    if estimator.kind != "opg":
+        return basis @ vectors * np.sqrt(np.maximum(eigenvalues, 0)), estimator
+    if not eigenvalues[0] > 1e-10 * max(eigenvalues[-1], 1):
+        raise ModelError(
+            "The outer product of scores is singular: some parameter is informed by too few "
+            'rows for it. Use covariance="hessian".'
+        )
+    return basis @ vectors / np.sqrt(eigenvalues), estimator
+
+
+def _weights(problem: Problem, at: slice) -> Array:
+    weights = problem.table.weights
+    return np.ones(at.stop - at.start) if weights is None else weights[at]
+
+
+def _outer_products(problem: Problem, point: Array, basis: Array, power: int) -> Array:
+    meat = np.zeros((basis.shape[1],) * 2)
+    for at, scores in problem.scores(point, basis):
+        meat += (scores * _weights(problem, at)[:, None] ** power).T @ scores
+    return meat
+
+
+def cluster_scores(problem: Problem, point: Array, basis: Array) -> tuple[list[Any], Array]:
+    """The labels of the clusters that have rows in memory, and the sum of scores in each."""
+    table = problem.table
+    assert table.groups is not None
+    sums = np.zeros((len(table.group_levels), basis.shape[1]))
+    for at, scores in problem.scores(point, basis) if basis.size else ():
+        np.add.at(sums, table.groups[at], scores * _weights(problem, at)[:, None])
+    present = np.unique(table.groups)
+    return [table.group_levels[code] for code in present], sums[present]
+
+
+def _cluster_meat(problem: Problem, point: Array, basis: Array) -> tuple[Array, int]:
+    position: dict[Any, int] = {}
+    parts = problem.map(lambda part: cluster_scores(part, point, basis))
+    rows = [[position.setdefault(label, len(position)) for label in labels] for labels, _ in parts]
+    count = len(position)
+    if count < 2:
+        raise DataError("Every row has the same cluster label. Cluster errors need many clusters.")
+    sums = np.zeros((count, basis.shape[1]))
+    for at, (_, scores) in zip(rows, parts):
+        sums[at] += scores
+    return count / (count - 1) * sums.T @ sums, count
+
+
+def _newey_west_meat(problem: Problem, point: Array, basis: Array, lags: int) -> Array:
+    """Bartlett's weights are those of the outer products of moving sums of the scores."""
+    width = basis.shape[1]
+    meat, recent = np.zeros((width, width)), np.zeros((lags, width))
+
+    def slide(scores: Array) -> Array:
+        nonlocal recent
+        joined = np.r_[recent, scores]
+        running = np.cumsum(np.r_[np.zeros((1, width)), joined], axis=0)
+        sums, recent = running[lags + 1 :] - running[: len(scores)], joined[len(scores) :]
+        return sums.T @ sums / (lags + 1)
+
+    for at, scores in problem.scores(point, basis):
+        weights = _weights(problem, at)
+        if problem.table.sampling:
+            meat += slide(scores * weights[:, None])
+            continue
+        if (weights != np.round(weights)).any():
+            raise DataError("HAC repeats each row by its frequency, so weights must be whole.")
+        # Once a run of one row fills the window, each further copy adds the same amount.
+        copies = np.minimum(weights, lags + 1)
+        meat += (lags + 1) * (scores * (weights - copies)[:, None]).T @ scores
+        meat += slide(np.repeat(scores, copies.astype(int), axis=0))
+    return meat + slide(np.zeros((lags, width)))

@@ -1,0 +1,193 @@
+"""The numbers of a fit. Everything here survives pickling, but for the model and its data."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from mlefit._base import Array, Value, read_only
+from mlefit._errors import ModelError
+from mlefit._problem.entries import Entries
+from mlefit._problem.problem import Problem
+from mlefit._result.covariance import Estimator, covariance_root
+from mlefit._result.verdict import FitProblem, describe
+from mlefit._solve.solution import Solution
+
+_FEW_CLUSTERS = 20
+
+
+class Point(NamedTuple):
+    """Parameter values with their log-likelihood."""
+
+    estimates: dict[str, Value]
+    loglik: float
+
+
+class StageResult(NamedTuple):
+    """What one optimizer reached by itself, and how many evaluations it made."""
+
+    optimizer: str
+    estimates: dict[str, Value]
+    loglik: float
+    evaluations: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Record:
+    """The state of a `Fit`, which is all that inference and display depend on."""
+
+    model_name: str
+    loglik: float
+    n_observations: float
+    n_parameters: int
+    n_dropped: int
+    problems: tuple[FitProblem, ...]
+    notes: tuple[str, ...]
+    stages: tuple[StageResult, ...]
+    other_maxima: tuple[Point, ...]
+    _entries: Entries
+    _values: Array
+    _fixed: Array  # a mask
+    _root: Array  # the covariance is this times its transpose, where it has a meaning
+    _alternatives: Array  # rows of entries that fit as well as the estimates
+    _estimator: Estimator
+    _sampling: bool
+    _stored_digests: Mapping[str, str] = field(default_factory=dict)
+    _source: tuple[Problem, Solution] | None = None
+
+    @classmethod
+    def _of(cls, problem: Problem, solution: Solution, estimator: Estimator) -> Self:
+        layout, table = problem.layout, problem.table
+        entries, values = layout.entries, read_only(layout.natural(solution.point))
+        root, estimator = covariance_root(problem, solution, estimator)
+
+        def at(point: Array, value: float) -> Point:
+            natural = values if point is solution.point else read_only(layout.natural(point))
+            return Point(entries.split(natural), value * table.weight_scale)
+
+        alternatives = [other for finding in solution.findings for other in finding.alternatives]
+        return cls(
+            problem.model.name,
+            solution.value * table.weight_scale,
+            problem.n_observations,
+            problem.size,
+            problem.n_dropped,
+            tuple(describe(finding, entries, values) for finding in solution.findings),
+            solution.notes + _cautions(problem, estimator),
+            tuple(
+                StageResult(stage.optimizer, *at(stage.point, stage.value), stage.evaluations)
+                for stage in solution.stages
+            ),
+            tuple(at(*other) for other in solution.others),
+            entries,
+            values,
+            ~np.isnan(layout.fixed),
+            layout.push(solution.point, root),
+            np.reshape(alternatives, (-1, len(values))),
+            estimator,
+            table.sampling,
+            _source=(problem, solution),
+        )
+
+    @property
+    def ok(self) -> bool:
+        """Whether the fit is a regular maximum with standard errors that can be believed."""
+        return not self.problems
+
+    @property
+    def labels(self) -> list[str]:
+        """The flattened entries, such as `beta[2]`, in the order of `covariance`."""
+        return list(self._entries.labels)
+
+    @property
+    def estimates(self) -> dict[str, Value]:
+        return self._entries.split(self._values)
+
+    @property
+    def standard_errors(self) -> dict[str, Value]:
+        """NaN for entries involved in a problem, and zero for fixed ones."""
+        return self._entries.split(self._errors)
+
+    @cached_property
+    def covariance(self) -> Array:
+        root = np.where(self._affected[:, None], np.nan, self._root)
+        matrix = root @ root.T
+        matrix[self._affected], matrix[:, self._affected] = np.nan, np.nan
+        return read_only(matrix)
+
+    @cached_property
+    def correlation(self) -> Array:
+        root = self._root / np.where(self._errors > 0, self._errors, np.nan)[:, None]
+        return read_only(np.where(np.isnan(self.covariance), np.nan, (root @ root.T).clip(-1, 1)))
+
+    @property
+    def covariance_kind(self) -> str:
+        """One of "hessian", "opg", "sandwich", "cluster" and "hac"."""
+        return self._estimator.kind
+
+    @property
+    def lags(self) -> int | None:
+        """The number of lags in a HAC covariance."""
+        return self._estimator.lags
+
+    @property
+    def aic(self) -> float:
+        """NaN under sampling weights, whose objective is no likelihood."""
+        return math.nan if self._sampling else 2 * self.n_parameters - 2 * self.loglik
+
+    @property
+    def bic(self) -> float:
+        return self.aic + self.n_parameters * (math.log(self.n_observations) - 2)
+
+    @cached_property
+    def _affected(self) -> Array:
+        return self._involved_in(*(problem.kind for problem in self.problems))
+
+    def _involved_in(self, *kinds: str) -> Array:
+        named = {label for p in self.problems if p.kind in kinds for label in p.parameters}
+        involved = np.array([label in named for label in self._entries.labels], dtype=bool)
+        # A spike leaves nothing to stand on, whichever parameter caused it.
+        return involved | (~self._fixed if kinds and not self._root.size else False)
+
+    @cached_property
+    def _errors(self) -> Array:
+        return read_only(np.where(self._affected, np.nan, row_lengths(self._root)))
+
+    @property
+    def _digests(self) -> Mapping[str, str]:
+        return self._source[0].digests() if self._source else self._stored_digests
+
+    def _live(self, purpose: str) -> tuple[Problem, Solution]:
+        if self._source is None:
+            raise ModelError(
+                f"{purpose} needs the model and data, which a stored fit does not hold. Get them "
+                "back with ml.fit(model, data, start=fit.estimates)."
+            )
+        return self._source
+
+
+def row_lengths(matrix: Array) -> Array:
+    """Euclidean lengths along the last axis, safe from overflow and underflow."""
+    return np.hypot.reduce(matrix, axis=-1, initial=0.0)
+
+
+def _cautions(problem: Problem, estimator: Estimator) -> tuple[str, ...]:
+    table: Any = problem.table
+    cautions = []
+    if estimator.clusters and estimator.clusters < max(_FEW_CLUSTERS, problem.size + 1):
+        cautions.append(
+            f"With only {estimator.clusters} clusters, cluster errors tend to be too small."
+        )
+    if estimator.kind == "hac" and problem.n_dropped:
+        cautions.append("HAC treats the rows on either side of a dropped one as neighbours.")
+    if table.sampling and not estimator.robust:
+        cautions.append("These errors ignore the sampling design; the sandwich allows for it.")
+    if table.weights is not None and not table.sampling and (table.weights % 1).any():
+        cautions.append(
+            "The weights count as frequencies though they are not whole numbers. For survey or "
+            "inverse-probability weights, use sampling_weights=."
+        )
+    return tuple(cautions)

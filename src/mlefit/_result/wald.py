@@ -1,0 +1,31 @@
+"""Wald intervals, taken on the scale that keeps them inside their bounds."""
+
+import numbers
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._declare.constraints import free_slope, from_free, to_free
+from mlefit._errors import ModelError
+
+
+def normal_quantile(level: Any) -> float:
+    """The half-width, in standard errors, of a central interval at this confidence level."""
+    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+        raise ModelError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+    return NormalDist().inv_cdf((1 + float(level)) / 2)
+
+
+def wald_interval(
+    values: Array, errors: Array, level: float, low: Any = -np.inf, high: Any = np.inf
+) -> tuple[Array, Array]:
+    """Symmetric for an unbounded value, and on the log or logit scale for a bounded one."""
+    with np.errstate(all="ignore"):
+        free = to_free(values, low, high)
+        half = normal_quantile(level) * errors / free_slope(free, low, high)
+        ends = [
+            np.where(errors == 0, values, from_free(free + d, low, high)) for d in (-half, half)
+        ]
+    return ends[0], ends[1]

@@ -1,0 +1,145 @@
+"""Climb a log-likelihood, and resolve its curvature at the top however ill-conditioned."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Protocol
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._problem.layout import Layout
+from mlefit._problem.problem import Derivatives
+from mlefit.optimizers._damped import MAX_ITERATIONS, climb, spectrum
+
+ILL_CONDITIONED = 1e-7  # below this eigenvalue, the plain Hessian's inverse loses too many digits
+FLAT = 1e-26  # and below this, collinearity is exact to rounding
+_LONGEST_LOG_STEP = 4.0
+
+
+class Landscape(Protocol):
+    """A problem, or a problem with a penalty."""
+
+    layout: Layout
+
+    def derivatives(
+        self, points: Array, sets: Array | None = None, basis: Array | None = None
+    ) -> Derivatives: ...
+
+
+@dataclass
+class Peaks:
+    """The ends of a batch of climbs.
+
+    The columns of `basis` are directions one standard error long and uncorrelated, so that
+    `basis @ basis.T` is the covariance. They are zero for held coordinates.
+    """
+
+    points: Array
+    value: Array
+    gradient: Array  # in the free coordinates
+    basis: Array
+    slope: Array  # the gradient along each direction: the remaining step in standard errors
+    strength: Array  # each direction's eigenvalue in the unit-diagonal information
+    scale: Array  # the root of the information's diagonal
+    iterations: Array
+
+    def __getitem__(self, index: Any) -> "Peaks":
+        return Peaks(*(getattr(self, field.name)[index] for field in fields(self)))
+
+    def __setitem__(self, index: Any, other: "Peaks") -> None:
+        for field in fields(self):
+            getattr(self, field.name)[index] = getattr(other, field.name)
+
+    @classmethod
+    def join(cls, batches: Sequence["Peaks"]) -> "Peaks":
+        return cls(*(np.concatenate([getattr(b, f.name) for b in batches]) for f in fields(cls)))
+
+    @property
+    def distance(self) -> Array:
+        return np.sqrt((self.slope**2).sum(axis=-1))
+
+
+def ascend(
+    landscape: Landscape,
+    points: Array,
+    sets: Array | None = None,
+    held: Array | None = None,
+    max_iterations: int = MAX_ITERATIONS,
+    **options: Any,
+) -> Peaks:
+    """Climb from each point, leaving alone the coordinates marked in its row of `held`."""
+    count, size = points.shape
+    sets = np.zeros(count, dtype=int) if sets is None else sets
+    full_gradient = np.zeros_like(points)
+
+    def evaluate(at: Array, items: Array) -> tuple[Array, Array, Array]:
+        found = landscape.derivatives(at, sets[items])
+        if held is None:
+            return found
+        full_gradient[items] = found.gradient
+        return found.value, *_without(found.gradient, found.hessian, held[items])
+
+    longest = np.where(landscape.layout.logarithmic, _LONGEST_LOG_STEP, np.inf)
+    end = climb(evaluate, points, longest, max_iterations=max_iterations, **options)
+    scale, strength, basis = _whiten(end.hessian)
+    slope = (end.gradient[:, None] @ basis)[:, 0]
+    if held is not None:
+        basis = basis * ~held[:, :, None]
+    gradient = end.gradient if held is None else np.where(held, full_gradient, end.gradient)
+    peaks = Peaks(end.points, end.value, gradient, basis, slope, strength, scale, end.iterations)
+    weakest = np.abs(strength).min(axis=1, initial=1)
+    if len(weak := np.flatnonzero((weakest < ILL_CONDITIONED) & np.isfinite(slope).all(axis=1))):
+        sharper = peaks[weak]
+        for _ in range(2):
+            sharper = _sharpen(landscape, sharper, sets[weak], max_iterations)
+        peaks[weak] = sharper
+    return peaks
+
+
+def _without(gradient: Array, hessian: Array, held: Array) -> tuple[Array, Array]:
+    """Derivatives that keep Newton's method from moving the held coordinates."""
+    crossed = held[:, :, None] | held[:, None, :]
+    return np.where(held, 0, gradient), np.where(crossed, -np.eye(held.shape[1]), hessian)
+
+
+def _whiten(hessian: Array) -> tuple[Array, Array, Array]:
+    usable = np.isfinite(hessian).all(axis=(1, 2))
+    scale, strength, vectors = spectrum(np.where(usable[:, None, None], -hessian, 0.0))
+    basis = vectors / scale[:, :, None] / np.sqrt(np.maximum(np.abs(strength), 1e-16))[:, None, :]
+    return scale, strength, basis
+
+
+def _sharpen(landscape: Landscape, peaks: Peaks, sets: Array, max_iterations: int) -> Peaks:
+    """Climb on along the peaks' own directions, in which the Hessian is nearly the identity."""
+    basis = peaks.basis
+    first = landscape.derivatives(peaks.points, sets, basis)
+    lengths = ((peaks.scale[:, :, None] * basis) ** 2).sum(axis=1)
+    flat = ~(np.abs(first.hessian.diagonal(axis1=1, axis2=2)) > FLAT * lengths) | (lengths == 0)
+
+    def place(offsets: Array, items: Any) -> Array:
+        return peaks.points[items] + (basis[items] @ offsets[:, :, None])[:, :, 0]
+
+    def evaluate(offsets: Array, items: Array) -> tuple[Array, Array, Array]:
+        found = landscape.derivatives(place(offsets, items), sets[items], basis[items])
+        return found.value, *_without(found.gradient, found.hessian, flat[items])
+
+    end = climb(
+        evaluate,
+        np.zeros_like(peaks.points),
+        max_iterations=max_iterations,
+        leave_saddles=False,
+        initial=(first.value, *_without(first.gradient, first.hessian, flat)),
+    )
+    # The symmetric root keeps each new direction closest to the old one that it refines.
+    scale, eigenvalues, root = _whiten(end.hessian)
+    root = root @ (root * scale[:, :, None] * np.sqrt(np.abs(eigenvalues))[:, None, :]).mT
+    refined = basis @ root
+    strength = 1 / ((peaks.scale[:, :, None] * refined) ** 2).sum(axis=1)
+    bends = -(root * (end.hessian @ root)).sum(axis=1)
+    concave = (bends > 0.99) | (eigenvalues[:, :1] > 0)
+    strength = np.where(lengths == 0, 1.0, np.where(flat, 0.0, np.where(concave, 1, -1) * strength))
+    slope = (end.gradient[:, None] @ root)[:, 0]
+    points, iterations = place(end.points, slice(None)), peaks.iterations + end.iterations
+    return Peaks(
+        points, end.value, peaks.gradient, refined, slope, strength, peaks.scale, iterations
+    )

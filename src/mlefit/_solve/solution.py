@@ -1,0 +1,49 @@
+"""What the solver hands over."""
+
+from dataclasses import dataclass
+
+from mlefit._base import Array
+
+NOT_CONVERGED = "not_converged"
+AT_BOUND = "at_bound"
+NOT_IDENTIFIED = "not_identified"
+NO_MAXIMUM = "no_maximum"
+NOT_SMOOTH = "not_smooth"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing wrong at the end of a climb."""
+
+    kind: str
+    entries: tuple[int, ...]  # whose standard errors mean nothing
+    unbounded: bool = False  # the log-likelihood rises without limit
+    alternatives: tuple[Array, ...] = ()  # other natural values that fit just as well
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one optimizer achieved by itself."""
+
+    optimizer: str
+    point: Array
+    value: float
+    evaluations: int
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A point, with `basis @ basis.T` the covariance of the coordinates that have one."""
+
+    point: Array
+    value: float
+    basis: Array
+    findings: tuple[Finding, ...] = ()
+    others: tuple[tuple[Array, float], ...] = ()  # lower maxima, with their values
+    notes: tuple[str, ...] = ()
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def trustworthy_value(self) -> bool:
+        """Whether the value is a maximum or a finite supremum, fit to be compared with others."""
+        return not any(f.unbounded or f.kind == NOT_CONVERGED for f in self.findings)

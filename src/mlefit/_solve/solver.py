@@ -1,0 +1,169 @@
+"""The whole path from a problem and a start to a solution."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._problem import faults
+from mlefit._problem.problem import Problem
+from mlefit._solve.ascent import Peaks, ascend
+from mlefit._solve.diagnosis import unconverged
+from mlefit._solve.objective import run_optimizer
+from mlefit._solve.probes import regular
+from mlefit._solve.search import SAME_HEIGHT, best_of, feasible_starts, ranked_starts, scout
+from mlefit._solve.solution import Solution, Stage
+from mlefit.optimizers import Newton, Optimizer
+
+_ONE_SET = np.zeros(1, dtype=int)
+_SAMPLE_GROWTH = 16
+
+
+def solve(
+    problem: Problem, given: Array, optimizer: Optimizer, finish: bool, seed: int
+) -> Solution:
+    """Maximise from the coordinates in `given` that are not NaN, searching for the rest."""
+    stages: tuple[Stage, ...] = ()
+    if not problem.size:
+        return _nothing_to_fit(problem)
+    if optimizer == Newton() and finish:
+        solution = maximize(problem, given, seed)
+    else:
+        stage = run_optimizer(
+            problem,
+            optimizer,
+            _single_start(problem, given, seed),
+        )
+        stages = (stage,)
+        problem.evaluations = 0
+        if not finish:
+            return replace(judge(problem, stage.point), stages=stages)
+        solution = maximize(problem, np.where(np.isfinite(stage.value), stage.point, given), seed)
+        if np.isnan(given).all():
+            solution = _better(solution, maximize(problem, given, seed))
+    faults.check_indexes(problem, solution.point[None])
+    last = Stage(Newton.name, solution.point, solution.value, problem.evaluations)
+    return replace(
+        solution, stages=(*stages, last), notes=solution.notes + _method_note(problem, solution)
+    )
+
+
+def _nothing_to_fit(problem: Problem) -> Solution:
+    points = np.zeros((1, 0))
+    if not np.isfinite(value := problem.values(points)[0]):
+        raise faults.impossible_rows(problem, points)
+    faults.check_indexes(problem, points)
+    return Solution(points[0], float(value), np.zeros((0, 0)))
+
+
+def _method_note(problem: Problem, solution: Solution) -> tuple[str, ...]:
+    if not problem.differenced or solution.findings:
+        return ()
+    problem.differenced = False
+    problem.derivatives(solution.point[None])
+    if not problem.differenced:
+        return ()
+    reason = faults.explain_derivatives(problem, solution.point)
+    return (f"Derivatives are finite differences. {reason}.",)
+
+
+def judge(problem: Problem, point: Array) -> Solution:
+    """The verdict on a point as it stands, with no further climbing."""
+    faults.check_indexes(problem, point[None])
+    peak = ascend(problem, point[None], max_iterations=0)
+    if regular(problem, peak, _ONE_SET)[0]:
+        return Solution(point, float(peak.value[0]), peak.basis[0])
+    if np.isfinite(peak.gradient).all() and np.isfinite(peak.value[0]):
+        reached = best_of(problem, ascend(problem, point[None]))
+        if reached.findings and reached.value < peak.value[0] + SAME_HEIGHT:
+            return replace(reached, point=point, value=float(peak.value[0]))
+    return unconverged(problem, point)
+
+
+def maximize(problem: Problem, given: Array, seed: int) -> Solution:
+    """Newton's method from a full or partial start, or from a search where there is none."""
+    if np.isnan(given).all():
+        return _search(problem, seed)
+    start = _single_start(problem, given, seed, searching=False)
+    if start is None:
+        note = "The log-likelihood is not finite at the given start, so a search replaced it."
+        found = _search(problem, seed)
+        return replace(found, notes=(*found.notes, note))
+    peaks = ascend(problem, _warmed_up(problem, start[None], seed))
+    if regular(problem, peaks, _ONE_SET)[0]:
+        return Solution(peaks.points[0], float(peaks.value[0]), peaks.basis[0])
+    if not np.isfinite(peaks.gradient).all():
+        return _search(problem, seed)
+    # A bold first step can land on a plateau that timid ones walk past.
+    timid = [ascend(problem, start[None], damping=damping) for damping in (1.0, 100.0)]
+    solution = best_of(problem, Peaks.join([peaks, *timid]))
+    if not solution.findings or problem.size > 64:
+        return solution
+    found = _search(problem, seed)
+    if _better(solution, found) is solution:
+        return solution
+    note = "The climb from the given start reached no regular maximum; a search found this one."
+    return replace(found, notes=(*found.notes, note))
+
+
+def _better(first: Solution, second: Solution) -> Solution:
+    """The higher believable solution, or the first on a tie."""
+    if not second.trustworthy_value:
+        return first
+    margin = -SAME_HEIGHT if first.findings and not second.findings else SAME_HEIGHT
+    return second if not first.trustworthy_value or second.value > first.value + margin else first
+
+
+def _single_start(
+    problem: Problem, given: Array, seed: int, searching: bool = True
+) -> Array | None:
+    """The start with its gaps filled. If it is infeasible, a search's best, or else None."""
+    start = given
+    if np.isnan(given).any():
+        small = next(_samples(problem, seed), problem)
+        start = ranked_starts(small, given, seed)[0][0, 0]
+    if np.isfinite(problem.values(start[None])[0]):
+        return start
+    if np.isnan(given).any() and not np.isnan(given).all():
+        starts, feasible = ranked_starts(problem, given, seed)
+        if feasible[0, 0]:
+            return starts[0, 0]
+    return feasible_starts(problem, np.full(problem.size, np.nan), seed)[0] if searching else None
+
+
+def _samples(problem: Problem, seed: int) -> Iterator[Problem]:
+    """Ever larger samples of the rows, on which the early work is cheap."""
+    size = 1024 * 2 ** max(0, int(np.ceil(np.log2(problem.size / 32))))
+    rng = np.random.default_rng(seed)
+    while not problem.model.joint and 8 * size <= problem.n_rows:
+        yield problem.sample(size, rng)
+        size *= _SAMPLE_GROWTH
+
+
+def _warmed_up(problem: Problem, points: Array, seed: int, skip: int = 0) -> Array:
+    """Move each point to the nearby maximum of growing samples, while that is a regular one."""
+    for sample in list(_samples(problem, seed))[skip:]:
+        peaks = ascend(sample, points, max_iterations=100, tolerance=1e-3)
+        good = regular(sample, peaks, np.zeros(len(points), dtype=int))
+        points = np.where(good[:, None], peaks.points, points)
+    return points
+
+
+def _search(problem: Problem, seed: int) -> Solution:
+    """Search on the smallest sample that behaves like the whole, then finish on all rows."""
+    nothing = np.full(problem.size, np.nan)
+    for level, sample in enumerate(_samples(problem, seed), start=1):
+        starts, feasible = ranked_starts(sample, nothing, seed)
+        if not feasible.any():
+            break
+        peaks = scout(sample, starts[0, feasible[0]])
+        good = regular(sample, peaks, np.zeros(len(peaks.value), dtype=int))
+        if not good[0]:
+            continue
+        # A sample can misrank maxima whose heights are close.
+        rivals = peaks[good & (peaks.value > peaks.value[0] - np.sqrt(sample.n_rows))][:4]
+        peaks = ascend(problem, _warmed_up(problem, rivals.points, seed, skip=level))
+        if np.isfinite(peaks.value[0]) and (found := best_of(problem, peaks)).trustworthy_value:
+            return found
+    return best_of(problem, scout(problem, feasible_starts(problem, nothing, seed)))

@@ -1,0 +1,140 @@
+"""Walk away from a point along a doubtful direction, and see what the log-likelihood does."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._problem.problem import Problem
+from mlefit._solve.ascent import ascend
+from mlefit._solve.probes import rounding
+
+_NOTICEABLE = 1e-2
+_ONE_SET = np.zeros(1, dtype=int)
+
+
+@dataclass
+class Side:
+    """What one walk found. Distances are multiples of the walk's direction."""
+
+    distance: float  # to where the straight line first leaves the level, or to its end
+    straight: bool = False  # the straight line never leaves the level
+    level: Array | None = None  # a distant point that is as high as the start
+    higher: Array | None = None
+    falls: bool = False  # by a finite amount, whatever the other coordinates do
+    fades: bool = False  # and that fall dies away towards the start without ever reaching zero
+
+
+@dataclass(frozen=True)
+class Walker:
+    """Walks from one point, at which rounding moves the log-likelihood by `noise`."""
+
+    problem: Problem
+    point: Array
+    value: float
+    noise: float
+    max_iterations: int  # for re-maximising over the other coordinates
+
+    @property
+    def tolerance(self) -> float:
+        return max(1e-7, 10 * self.noise)
+
+    def departures(
+        self, directions: Array, limits: Array, change: float = _NOTICEABLE
+    ) -> tuple[Array, Array]:
+        """How far along each straight line the value first changes so much, and its fall there."""
+        change = max(change, 10 * self.tolerance)
+
+        def falls(distances: Array) -> Array:
+            return self.value - self.problem.values(self.point + distances[:, None] * directions)
+
+        low, high = np.log(limits) - 150, np.log(limits)
+        for _ in range(16):
+            middle = (low + high) / 2
+            left = np.abs(falls(np.exp(middle))) > change
+            low, high = np.where(left, low, middle), np.where(left, middle, high)
+        distances = np.exp(high)
+        fall = falls(distances)
+        # Far along an asymptote a density's formula loses its digits; that is no change.
+        ends = self.point + distances[:, None] * directions
+        noise = rounding(self.problem, ends, np.zeros(len(ends), dtype=int), self.value - fall)
+        real = np.isinf(fall) | (np.abs(fall) > np.maximum(change, 10 * noise))
+        return distances, np.where(real, fall, 0.0)
+
+    def profile(self, guess: Array, pivot: int | None) -> tuple[Array, float, Array]:
+        """The best point with the pivot as in `guess`, its fall, and the gradient there."""
+        if pivot is not None and self.max_iterations:
+            held = np.arange(len(guess))[None] == pivot
+            end = ascend(self.problem, guess[None], None, held, self.max_iterations).points
+            guess = end[0]
+        value, gradient = self.problem.derivatives(guess[None])[:2]
+        return guess, self.value - float(value[0]), gradient[0]
+
+    def walk(self, direction: Array, pivot: int | None, distance: float, fall: float) -> Side:
+        """Follow the profile of a pivot on from where its straight line left the level."""
+        side = Side(distance)
+        if fall == 0:
+            side.straight, side.level = True, self.point + distance / 2 * direction
+            return side
+        near, near_point = 0.0, self.point
+        logarithmic = pivot is not None and self.problem.layout.logarithmic[pivot]
+        for _ in range(8):
+            guess = self._guess(direction, near, near_point, distance)
+            point, fall, gradient = self.profile(guess, pivot)
+            if abs(fall) > self.tolerance and not self._is_noise(point, fall):
+                break
+            near, near_point, side.level = distance, point, point
+            distance += min(7 * distance, 3) if logarithmic else 7 * distance
+        else:
+            return side
+        if fall < 0:
+            side.higher = point
+        elif np.isfinite(fall):
+            side.falls = True
+            found = (distance, point, fall, gradient)
+            side.fades = self._fades(direction, pivot, near, near_point, *found)
+        return side
+
+    def _is_noise(self, point: Array, fall: float) -> bool:
+        noise = rounding(self.problem, point[None], _ONE_SET, np.array([self.value - fall]))
+        return bool(np.isfinite(fall) and abs(fall) < 10 * noise[0])
+
+    def _guess(self, direction: Array, near: float, near_point: Array, distance: float) -> Array:
+        """The better of carrying the path so far straight on, and setting off afresh from its end."""
+        guesses = [near_point + (distance - near) * direction]
+        if near:
+            guesses.append(self.point + (near_point - self.point) * distance / near)
+        return guesses[int(self.problem.values(np.array(guesses)).argmax())]
+
+    def _fades(
+        self,
+        direction: Array,
+        pivot: int | None,
+        near: float,
+        near_point: Array,
+        distance: float,
+        point: Array,
+        fall: float,
+        gradient: Array,
+    ) -> bool:
+        """Tell an asymptote from a maximum, or from the end of a ridge.
+
+        Going back by three times the fall over its slope ends a linear or quadratic fall, but
+        leaves a twentieth of an exponential one.
+        """
+        least, far = max(1e-4, 100 * self.tolerance), np.inf
+        for _ in range(30):
+            if least < fall < 300 * least or (far == np.inf and fall <= least):
+                break
+            if fall <= least:
+                near, near_point = distance, point
+            else:
+                far = distance
+            distance = (near + far) / 2
+            guess = self._guess(direction, near, near_point, distance)
+            point, fall, gradient = self.profile(guess, pivot)
+        back = 3 * fall / -(gradient @ direction)
+        if not 0 < back < 0.6 * distance:
+            return False
+        guess = point + (self.point - point) * back / distance
+        return 1e-3 * fall < self.profile(guess, pivot)[1] < 0.6 * fall
