@@ -1,0 +1,34 @@
+"""Summaries for starting values, and pieces of rules that several families use."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._base import Array
+from mlefit.special._derivatives import Real
+
+Start = dict[str, Any]
+
+
+def moments(y: Array, weights: Array) -> tuple[Any, Any]:
+    """The weighted mean and variance."""
+    mean = np.average(y, weights=weights)
+    return mean, np.average((y - mean) ** 2, weights=weights)
+
+
+def median_and_spread(y: Array, weights: Array) -> tuple[Any, Any]:
+    """The weighted median and half the interquartile range, or a mean deviation if that is 0."""
+    low, median, high = np.quantile(y, [0.25, 0.5, 0.75], weights=weights, method="inverted_cdf")
+    return median, (high - low) / 2 or np.average(np.abs(y - median), weights=weights)
+
+
+def is_count(y: Any) -> Any:
+    """Which entries of a NumPy or JAX array are whole numbers from zero up."""
+    return (y >= 0) & (y % 1 == 0)
+
+
+def within(possible: Real, log_density: Real) -> jax.Array:
+    """The log-density where a value is possible, and minus infinity elsewhere."""
+    return jnp.where(possible, log_density, -jnp.inf)
