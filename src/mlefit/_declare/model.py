@@ -53,6 +53,12 @@ class Model:
         sampler: takes a JAX key first and draws the response, or a dict of columns.
         log_cdf, log_survival: log P(Y <= y) and log P(Y > y).
         quantile: takes a probability first.
+        row_parameters: a dict of the parameters' natural values in this row, under a regression.
+        log_membership: the log posterior probability of each of a mixture's components.
+        response_interval: the closed interval `(low, high)` known to hold a censored row's
+            response; the ends are equal in an exact row. The CDF, survival function and
+            quantiles of a censored model describe the response before censoring.
+        uncensored: the model beneath the censoring, with the same parameters and response.
         response: the column that those rules describe; by default the first.
         discrete: whether the response takes whole numbers only.
         infinite_columns: columns in which an infinity is meant, such as an open interval's end.
@@ -75,6 +81,10 @@ class Model:
     log_cdf: Function | None = None
     log_survival: Function | None = None
     quantile: Function | None = None
+    row_parameters: Function | None = None
+    log_membership: Function | None = None
+    response_interval: Function | None = None
+    uncensored: "Model | None" = None
 
     def __post_init__(self) -> None:
         if not self.response and self.columns:

@@ -1,0 +1,203 @@
+"""A model whose parameters depend on other columns, through linear predictors."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._blocks.constraints import Contrasts, Copies, copies
+from mlefit._blocks.formulas import Formula, parse
+from mlefit._blocks.intervals import inside_censoring
+from mlefit._blocks.naming import with_response
+from mlefit._blocks.rules import (
+    EXACT,
+    ROW_RULES,
+    Row,
+    call,
+    check_names,
+    independent,
+    merged,
+    natural_parameters,
+    passed_on,
+    rule,
+    starts,
+    supported,
+)
+from mlefit._declare.constraints import Constraint, Interval, real, to_free
+from mlefit._declare.model import Model
+from mlefit._declare.vectors import Simplex
+from mlefit._errors import ModelError, suggestion
+from mlefit.special._derivatives import as_float
+
+_MOST_ROWS = 50_000  # for least squares in a start
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """How one parameter is made from its coefficients and a row of a design matrix."""
+
+    name: str
+    link: Constraint  # whose free coordinates are linear in the terms
+    matrix: str
+    offset: str | None
+
+
+Predictors = tuple[Predictor, ...]
+
+
+def regression(model: Model, response: str | None = None, /, **formulas: str) -> Model:
+    """Give parameters formulas: `regression(normal, "height", mu="age + C(site)", sigma="age")`.
+
+    Each such parameter keeps its name and becomes its labelled coefficients, on the scale that
+    suits its constraint: as it is if real, the log if positive, the log-odds if in an interval,
+    and the log-odds against the first entry if a simplex. A term `offset(...)` has its coefficient
+    held at 1. `response` names the response's column, if not the model's own name for it.
+    """
+    model = with_response(independent(model, "regression"), response)
+    if not formulas:
+        example = next(iter(model.parameters), "mu")
+        raise ModelError(f'Give a parameter a formula, as in ml.regression(model, {example}="x").')
+    for name in formulas:
+        if name not in model.parameters:
+            known = suggestion(name, list(model.parameters))
+            raise ModelError(f"{model.name} has no parameter {name!r}. {known}")
+    parsed = {name: parse(name, text) for name, text in formulas.items()}
+    return inside_censoring(model, lambda latent: _regress(latent, parsed))
+
+
+def _regress(model: Model, formulas: dict[str, Formula]) -> Model:
+    built = {name for design in model.designs for name in design.outputs}
+    parameters, links = dict(model.parameters), []
+    for name, formula in formulas.items():
+        if built.intersection(parameters[name].shape):
+            raise ModelError(f"{name!r} has a formula already. Give it one, with all the terms.")
+        if model.response in formula.variables:
+            raise ModelError(
+                f"The formula for {name!r} uses the response, {model.response!r}. Remove that "
+                "term; if the response is another column, name it after the model."
+            )
+        link, parameters[name] = _coefficients(name, parameters[name], formula)
+        links.append(Predictor(name, link, formula.matrix, formula.offset))
+    predictors = tuple(links)
+    columns = merged(model.columns, *(formula.outputs for formula in formulas.values()))
+    check_names(parameters, columns, "regression")
+    rules: dict[str, Any] = {
+        name: getattr(model, name) and rule(_call_with_values, model, predictors, name)
+        for name in ROW_RULES
+    }
+    rules["row_parameters"] = rule(_row_parameters, model, predictors)
+    return model.replace(
+        name=f"regression({model.name})",
+        parameters=parameters,
+        columns=columns,
+        designs=merged(model.designs, formulas.values()),
+        start=model.start and rule(_start, model, predictors),
+        uncensored=model.uncensored and _regress(model.uncensored, formulas),
+        **passed_on(model, ["support", "response_interval"]),
+        **rules,
+    )
+
+
+def _coefficients(name: str, old: Constraint, formula: Formula) -> tuple[Constraint, Constraint]:
+    """The constraint that serves as the link, and the one on the coefficients."""
+    if isinstance(old, Interval):
+        return old, real((*old.shape, formula.matrix))
+    if isinstance(old, Copies) and isinstance(old.each, Interval):
+        each = real((*old.each.shape, formula.matrix))
+        return old.each, copies(each, old.shape[0], old.increasing)
+    if formula.offset:
+        raise ModelError(f"{name!r} has entries that are tied together, so it takes no offset.")
+    if isinstance(old, Simplex):
+        return old, Contrasts((*old.shape, formula.matrix))
+    if any(isinstance(length, str) for length in old.shape):
+        raise ModelError(
+            f"A formula for {name!r} needs its size in advance. Declare it with a number in "
+            "place of the column's name."
+        )
+    return old, real((old.size, formula.matrix))
+
+
+def _with_values(predictors: Predictors, row: Row) -> Row:
+    """The row with each predictor's coefficients replaced by the parameter's value."""
+    values, exact = {}, dict(row[EXACT] or {})
+    for predictor in predictors:
+        name, link = predictor.name, predictor.link
+        linear = as_float(row[name]) @ as_float(row[predictor.matrix])
+        linear += row[predictor.offset] if predictor.offset else 0
+        if isinstance(link, Interval):
+            values[name] = replace(link, shape=linear.shape).constrain(linear)
+            exact |= {name: linear} if link.bounds() == (0, 1) else {}
+        elif isinstance(link, Simplex):
+            values[name] = jax.nn.softmax(linear)
+        else:
+            values[name] = jnp.reshape(link.constrain(linear), link.shape)
+    return row | values | {EXACT: exact}
+
+
+def _call_with_values(model: Model, predictors: Predictors, name: str, *arguments: Any) -> Any:
+    return call(model, name, _with_values(predictors, arguments[-1]), *arguments[:-1])
+
+
+def _row_parameters(model: Model, predictors: Predictors, row: Row) -> Row:
+    return natural_parameters(model, _with_values(predictors, row))
+
+
+def _start(model: Model, predictors: Predictors, columns: Row) -> list[Row]:
+    """The model's own starts as constant predictors, after least squares if that makes sense."""
+    found = [_constant(predictors, start, columns) for start in starts(model, columns)]
+    y, first = columns[model.response], next(iter(model.parameters))
+    for predictor in predictors:
+        # By convention the first parameter is the location, if any is.
+        if predictor.name == first and model.parameters[first] == real() and y.ndim == 1:
+            return [*_from_least_squares(model, predictors, predictor, columns), *found]
+    return found
+
+
+def _from_least_squares(
+    model: Model, predictors: Predictors, location: Predictor, columns: Row
+) -> list[Row]:
+    y = columns[model.response]
+    offset = columns[location.offset] if location.offset else 0
+    coefficients = _project(location, y - offset, columns)
+    residuals = columns | {model.response: y - offset - columns[location.matrix] @ coefficients}
+    if not supported(model, residuals).all():
+        return []  # a response that cannot be shifted has no location
+    return [
+        _constant(predictors, start, columns) | {location.name: coefficients}
+        for start in starts(model, residuals)
+    ]
+
+
+def _constant(predictors: Predictors, start: Row, columns: Row) -> Row:
+    """A start in which each predictor is as near as it can be to the parameter's one value."""
+    names = {predictor.name for predictor in predictors}
+    result = {label: v for label, v in start.items() if label.partition("[")[0] not in names}
+    for predictor in predictors:
+        link, value = predictor.link, np.asarray(start.get(predictor.name, np.nan), dtype=float)
+        if value.ndim < len(link.shape) or not np.isfinite(value).all():
+            continue
+        if isinstance(link, Interval):
+            free = to_free(value, link.low, link.high)
+        else:
+            free = (
+                np.log(value / value[0]) if isinstance(link, Simplex) else link.unconstrain(value)
+            )
+        ones = np.ones(len(columns[predictor.matrix]))
+        coefficients = np.multiply.outer(free, _project(predictor, ones, columns))
+        if predictor.offset:
+            coefficients -= _project(predictor, columns[predictor.offset], columns)
+        result[predictor.name] = coefficients
+    return result
+
+
+def _project(predictor: Predictor, target: Array, columns: Row) -> Array:
+    """Weighted least-squares coefficients."""
+    rows = slice(None, None, 1 + len(target) // _MOST_ROWS)
+    root = np.sqrt(columns.get("weights", np.ones(len(target)))[rows])
+    matrix = columns[predictor.matrix][rows] * root[:, None]
+    sizes = np.abs(matrix).max(axis=0)
+    sizes[sizes == 0] = 1
+    return np.linalg.lstsq(matrix / sizes, target[rows] * root)[0] / sizes

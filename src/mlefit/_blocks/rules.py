@@ -1,0 +1,158 @@
+"""How a block calls the rules of the model inside it, and offers its own.
+
+A block writes each rule as a function of one `Row`: the columns and parameters by name, along
+with these notes from the blocks outside it, each None when it does not apply.
+
+- `_exact`: the log-odds of probabilities that a regression computed, by parameter name.
+- `_needed`: whether the caller will use this value, and so asks for safe derivatives.
+- `_interval`: the ends of a censored row's interval, for membership probabilities.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._declare.model import Function, Model, call_by_name, checked_model
+from mlefit._errors import ModelError
+
+Row = dict[str, Any]
+
+EXACT, NEEDED, INTERVAL = NOTES = "_exact", "_needed", "_interval"
+ROW_RULES = (
+    *("log_density", "sampler", "log_cdf", "log_survival", "quantile"),
+    *("row_parameters", "log_membership"),
+)
+
+
+def rule(function: Callable[..., Any], *bound: Any) -> Function:
+    """A rule that is called by name, from `function(*bound, *positional, row)`."""
+
+    def by_name(
+        *first: Any, _exact: Any = None, _needed: Any = None, _interval: Any = None, **values: Any
+    ) -> Any:
+        return function(*bound, *first, values | dict(zip(NOTES, (_exact, _needed, _interval))))
+
+    return by_name
+
+
+def is_block_rule(function: Function) -> bool:
+    """Whether `rule` made this function."""
+    return NEEDED in inspect.signature(function).parameters
+
+
+def names_of(model: Model) -> tuple[str, ...]:
+    """Every name that the model's rules may take."""
+    return (*model.parameters, *model.columns, *model.optional_columns)
+
+
+def call(model: Model, name: str, row: Row, *first: Any) -> Any:
+    """Call one of a model's rules with its own part of the row."""
+    function = getattr(model, name)
+    own = (*names_of(model), *(["weights"] if name == "start" else []))
+    notes = [note for note in NOTES if note in inspect.signature(function).parameters]
+    values = {key: row[key] for key in (*own, *notes) if key in row}
+    guard = name in ("log_density", "log_cdf", "log_survival") and row.get(NEEDED) is not None
+    if guard and NEEDED not in notes:
+        return _guarded(model, name, values, row[NEEDED])
+    return call_by_name(function, values, *first)
+
+
+def _guarded(model: Model, name: str, values: Row, needed: Any) -> jax.Array:
+    """A rule's value, differentiated only where it is needed and the parameters can move it.
+
+    Elsewhere, as at time zero or outside the support, a hand-written rule often has NaN
+    derivatives. A `where` on the result stops those in forward mode, and one on the arguments
+    stops them in reverse mode. The compiler merges the two evaluations.
+    """
+    function = getattr(model, name)
+    if jnp.ndim(values.get(model.response, 0)):
+        return call_by_name(function, values)  # else matrices would be factorised in every row
+    moving = {
+        key: values[key] for key in (*model.parameters, model.response, EXACT) if key in values
+    }
+    plain = call_by_name(function, values | jax.lax.stop_gradient(moving))
+    live = needed & jnp.isfinite(plain) & (name == "log_density" or plain < 0)
+    gated = jax.tree.map(lambda v: jnp.where(live, v, jax.lax.stop_gradient(v)), moving)
+    return jnp.where(live, call_by_name(function, values | gated), jnp.where(needed, plain, -1.0))
+
+
+def needing(row: Row, needed: Any = True) -> Row:
+    """The row, for a value that will be used only where `needed` holds."""
+    return row | {NEEDED: needed if row.get(NEEDED) is None else row[NEEDED] & needed}
+
+
+def passed_on(model: Model, names: Iterable[str]) -> dict[str, Any]:
+    """Those of these rules that the model has, shielded from the names that a block adds."""
+    return {name: getattr(model, name) and rule(_pass_on, model, name) for name in names}
+
+
+def _pass_on(model: Model, name: str, *arguments: Any) -> Any:
+    return call(model, name, arguments[-1], *arguments[:-1])
+
+
+def natural_parameters(model: Model, row: Row) -> Row:
+    """The parameters as they apply to this row."""
+    if model.row_parameters is None:
+        return {name: row[name] for name in model.parameters}
+    return dict(call(model, "row_parameters", row))
+
+
+def map_response(model: Model, draw: Any, change: Callable[[Any], Any]) -> Any:
+    """Change the response in a sampler's result, which may be a dict of columns."""
+    if isinstance(draw, Mapping):
+        return {**draw, model.response: change(draw[model.response])}
+    return change(draw)
+
+
+def supported(model: Model, columns: Row) -> Array:
+    """Which rows the model could have produced."""
+    length = len(columns[model.response])
+    if model.support is None:
+        return np.ones(length, dtype=bool)
+    possible = np.asarray(call(model, "support", columns), dtype=bool)
+    return possible.all(axis=tuple(range(1, possible.ndim))) & np.ones(length, dtype=bool)
+
+
+def starts(model: Model, columns: Row, rows: Array | None = None) -> list[Row]:
+    """The model's starts from some of the rows; one empty start if it has none to offer."""
+    columns = {name: values for name, values in columns.items() if name not in NOTES}
+    columns.setdefault("weights", np.ones(len(columns[model.response])))
+    if rows is not None:
+        columns = {name: values[rows] for name, values in columns.items()}
+    if model.start is None or not len(columns["weights"]):
+        return [{}]
+    found = call(model, "start", columns)
+    return [dict(start) for start in ([found] if isinstance(found, Mapping) else found)] or [{}]
+
+
+def independent(candidate: object, block: str) -> Model:
+    """The model, or an error unless it describes one row at a time."""
+    model = checked_model(candidate)
+    if model.joint:
+        raise ModelError(
+            f"ml.{block} needs a model of one row, but {model.name} is a joint model. "
+            "Write the same thing into its log-likelihood."
+        )
+    return model
+
+
+def check_names(parameters: Iterable[str], columns: Iterable[str], block: str) -> None:
+    """Refuse a name that would mean two things."""
+    taken = list(columns)
+    for name in parameters:
+        if name in taken:
+            raise ModelError(
+                f"In ml.{block}, the name {name!r} would stand for a parameter and also for a "
+                f'column or another parameter. Change one: ml.rename(model, {name}="other").'
+            )
+        taken.append(name)
+
+
+def merged(*groups: Iterable[Any]) -> tuple[Any, ...]:
+    """The items of all groups in order, each once."""
+    return tuple(dict.fromkeys(item for group in groups for item in group))

@@ -1,0 +1,112 @@
+"""Probabilities of intervals under any model, without cancellation or NaN derivatives."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mlefit._blocks.rules import Row, call, needing
+from mlefit._declare.model import Model
+from mlefit._errors import ModelError
+from mlefit.special._derivatives import Real, as_float
+from mlefit.special._elementary import log1mexp
+
+Limit = float | str | None  # a number, a column's name, or no limit
+
+
+def checked_limits(block: str, **limits: Any) -> tuple[Limit, Limit]:
+    """A lower and an upper limit, with None for one that is infinite."""
+    found: list[Limit] = []
+    for (name, limit), open_end in zip(limits.items(), (-math.inf, math.inf)):
+        if limit is None or isinstance(limit, str):
+            found.append(limit)
+        elif isinstance(limit, numbers.Real) and not math.isnan(limit) and limit != -open_end:
+            found.append(None if limit == open_end else float(limit))
+        else:
+            raise ModelError(
+                f"In ml.{block}, {name} must be a number or a column's name; got {limit!r:.60}. "
+                "For a limit that differs between rows, add a column to the data and name it."
+            )
+    low, high = found
+    if isinstance(low, float) and isinstance(high, float) and low >= high:
+        first, second = limits
+        raise ModelError(f"In ml.{block}, {first} must be below {second}; got {low:g}, {high:g}.")
+    return low, high
+
+
+def limit_in(row: Row, limit: Limit, default: float) -> Any:
+    """The value of a limit in a row, or in whole columns."""
+    return default if limit is None else row[limit] if isinstance(limit, str) else limit
+
+
+def has_tails(model: Model) -> bool:
+    """Whether the model has a CDF or a survival function; either gives the other."""
+    return model.log_cdf is not None or model.log_survival is not None
+
+
+def require_tails(model: Model, block: str) -> None:
+    """Refuse a model whose intervals have no known probability."""
+    if not has_tails(model):
+        arguments = ", ".join([model.response, *model.parameters])
+        raise ModelError(
+            f"ml.{block} needs the CDF or survival function of {model.name}. Attach one or both, "
+            f"as in model.replace(log_cdf=lambda {arguments}: ..., log_survival=...); if it is "
+            "made of other models, attach them to those."
+        )
+
+
+def complement(log_probability: jax.Array) -> jax.Array:
+    """log(1 - p) from log(p), with zero derivatives once p reaches one."""
+    certain = log_probability >= 0
+    return jnp.where(certain, -jnp.inf, log1mexp(jnp.where(certain, -1.0, log_probability)))
+
+
+def log_sum(terms: jax.Array) -> jax.Array:
+    """logsumexp, with zero derivatives if every term is minus infinity."""
+    empty = (terms == -jnp.inf).all()
+    return jnp.where(empty, -jnp.inf, jax.nn.logsumexp(jnp.where(empty, 0.0, terms)))
+
+
+def at_point(model: Model, row: Row, point: Real) -> Row:
+    """The row with another response, still an integer if the model indexes by it."""
+    kind = jnp.result_type(row.get(model.response, 0.0), 0)
+    indexes = model.discrete and jnp.issubdtype(kind, jnp.integer)
+    return row | {model.response: jnp.asarray(point, jnp.int64 if indexes else jnp.float64)}
+
+
+def log_tail(model: Model, row: Row, point: Real, upper: bool) -> jax.Array:
+    """log P(Y > point) or log P(Y <= point), for any point including the infinities."""
+    wanted, other = ("log_survival", "log_cdf") if upper else ("log_cdf", "log_survival")
+    if getattr(model, wanted) is None and getattr(model, other) is not None:
+        return complement(log_tail(model, row, point, not upper))
+    point = as_float(point)
+    infinite = jnp.isinf(point)
+    inside = jnp.where(infinite, 1.0, jnp.floor(point) if model.discrete else point)
+    value = call(model, wanted, needing(at_point(model, row, inside), ~infinite))
+    return jnp.where(infinite, jnp.where((point > 0) == upper, -jnp.inf, 0.0), value)
+
+
+def both_tails(model: Model, row: Row, point: Real) -> tuple[jax.Array, jax.Array]:
+    """The log-CDF and the log-survival function."""
+    return log_tail(model, row, point, upper=False), log_tail(model, row, point, upper=True)
+
+
+def just_below(model: Model, point: Real) -> jax.Array:
+    """The point whose survival function is P(Y >= point)."""
+    return jnp.ceil(as_float(point)) - 1 if model.discrete else as_float(point)
+
+
+def log_between(model: Model, row: Row, low: Real | None, high: Real | None) -> jax.Array:
+    """log P(low < Y <= high). None stands for an end that is open in every row."""
+    if low is None or high is None:
+        return log_tail(model, row, low if high is None else high, upper=high is None)
+    ends = jnp.stack([as_float(low), as_float(high)])
+    below, above = jax.vmap(lambda end: both_tails(model, row, end))(ends)
+    # Subtract within the smaller tail, where the logs still tell the two ends apart.
+    from_left = below[0] < above[0]
+    whole = jnp.where(from_left, below[1], above[0])
+    outside = jnp.where(from_left, below[0], above[1])
+    empty = (ends[0] >= ends[1]) | (whole <= outside)
+    return jnp.where(empty, -jnp.inf, whole + log1mexp(jnp.where(empty, -1.0, outside - whole)))

@@ -1,0 +1,144 @@
+"""A model of rows that were recorded only because the response fell between limits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._blocks.intervals import inside_censoring
+from mlefit._blocks.rules import (
+    INTERVAL,
+    Row,
+    call,
+    check_names,
+    independent,
+    merged,
+    passed_on,
+    rule,
+    supported,
+)
+from mlefit._blocks.tails import (
+    Limit,
+    checked_limits,
+    just_below,
+    limit_in,
+    log_between,
+    require_tails,
+)
+from mlefit._declare.model import Model
+from mlefit._errors import ModelError
+from mlefit.special._derivatives import Real
+from mlefit.special._inversion import invert, open_uniform
+
+Window = tuple[Limit, Limit]
+
+
+def truncated(model: Model, *, lower: Limit = None, upper: Limit = None) -> Model:
+    """The model given that the response is from `lower` to `upper`, ends included.
+
+    Each limit is a number or a column's name; a column may be infinite in some rows. Late entry
+    to a survival study is `lower="entry"`, and a count that cannot be zero is `lower=1`. The model
+    needs `log_cdf` or `log_survival`.
+    """
+    window = checked_limits("truncated", lower=lower, upper=upper)
+    if window == (None, None):
+        raise ModelError("ml.truncated needs a finite limit: give lower=, upper= or both.")
+    return inside_censoring(independent(model, "truncated"), lambda m: _truncate(m, window))
+
+
+def _truncate(model: Model, window: Window) -> Model:
+    require_tails(model, "truncated")
+    named = [limit for limit in window if isinstance(limit, str)]
+    if model.response in named:
+        raise ModelError(f"The response {model.response!r} cannot be its own truncation limit.")
+    columns = merged(model.columns, named)
+    check_names(model.parameters, columns, "truncated")
+    demands = [model.support_description] if model.support else []
+    demands += [
+        f"{words} {limit!r}" if isinstance(limit, str) else f"{words} {limit:g}"
+        for words, limit in zip(("at least", "at most"), window)
+        if limit is not None
+    ]
+    return model.replace(
+        name=f"truncated({model.name})",
+        columns=columns,
+        optional_columns=tuple(name for name in model.optional_columns if name not in columns),
+        infinite_columns=merged(model.infinite_columns, named),
+        log_density=rule(_log_density, model, window),
+        support=rule(_support, model, window),
+        support_description=" and ".join(demands),
+        sampler=rule(_draw, model, window),
+        log_cdf=rule(_log_cdf, model, window),
+        log_survival=rule(_log_survival, model, window),
+        quantile=rule(_quantile, model, window),
+        log_membership=model.log_membership and rule(_log_membership, model, window),
+        **passed_on(model, ["start", "row_parameters"]),
+    )
+
+
+def _limits(window: Window, row: Row) -> tuple[Any, Any]:
+    return limit_in(row, window[0], -np.inf), limit_in(row, window[1], np.inf)
+
+
+def _ends(model: Model, window: Window, row: Row) -> tuple[Any, Any]:
+    """The window in the form that `log_between` takes."""
+    lower, upper = _limits(window, row)
+    return None if window[0] is None else just_below(model, lower), (
+        None if window[1] is None else upper
+    )
+
+
+def _given_window(model: Model, window: Window, row: Row, log_value: Real) -> jax.Array:
+    log_mass = log_between(model, row, *_ends(model, window, row))
+    # Dividing by a mass that has underflowed would make any row infinitely likely.
+    return jnp.where(log_mass == -jnp.inf, jnp.nan, log_value - log_mass)
+
+
+def _log_density(model: Model, window: Window, row: Row) -> jax.Array:
+    y, (lower, upper) = row[model.response], _limits(window, row)
+    value = _given_window(model, window, row, call(model, "log_density", row))
+    return jnp.where((y >= lower) & (y <= upper), value, -jnp.inf)
+
+
+def _log_cdf(model: Model, window: Window, row: Row) -> jax.Array:
+    (low, high), y = _ends(model, window, row), row[model.response]
+    part = log_between(model, row, low, y if high is None else jnp.where(y < high, y, high))
+    return _given_window(model, window, row, part)
+
+
+def _log_survival(model: Model, window: Window, row: Row) -> jax.Array:
+    (low, high), y = _ends(model, window, row), row[model.response]
+    part = log_between(model, row, y if low is None else jnp.where(y > low, y, low), high)
+    return _given_window(model, window, row, part)
+
+
+def _quantile(model: Model, window: Window, probability: Real, row: Row) -> jax.Array:
+    """Found afresh: the model's own quantiles cannot resolve a window far out in a tail."""
+
+    def tails(y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        at = row | {model.response: y}
+        return _log_cdf(model, window, at), _log_survival(model, window, at)
+
+    lower, upper = _limits(window, row)
+    lower = jnp.ceil(lower) if model.discrete else lower
+    return invert(tails, probability, lower, upper, model.discrete)
+
+
+def _draw(model: Model, window: Window, key: jax.Array, row: Row) -> jax.Array:
+    return _quantile(model, window, open_uniform(key), row)
+
+
+def _log_membership(model: Model, window: Window, row: Row) -> jax.Array:
+    if row[INTERVAL] is not None:
+        (low, high), (lower, upper) = row[INTERVAL], _limits(window, row)
+        row = row | {INTERVAL: (jnp.maximum(low, lower), jnp.minimum(high, upper))}
+    return call(model, "log_membership", row)
+
+
+def _support(model: Model, window: Window, columns: Row) -> Array:
+    y, (lower, upper) = columns[model.response], _limits(window, columns)
+    if y.ndim != 1:
+        raise ModelError(f"ml.truncated needs one number per row in column {model.response!r}.")
+    return supported(model, columns) & (y >= lower) & (y <= upper)
