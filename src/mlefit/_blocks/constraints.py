@@ -23,7 +23,7 @@ class Copies(Constraint):
 
     each: Constraint
     shape: tuple[Any, ...]
-    increasing: bool
+    increasing: bool = False
     held: tuple[tuple[int, float], ...] = ()  # flat index and value
 
     @property
