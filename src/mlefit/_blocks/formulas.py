@@ -60,9 +60,9 @@ class Formula:
         levels = {name: encode(columns[name])[1] for name in read if columns[name].kind == "text"}
         learnt = replace(self, read=read, levels=levels)
         frame = learnt._frame(columns)
-        spec = _formulaic().ModelSpec(formula=_terms(self.text), output="pandas", na_action="drop")
+        spec = _formulaic().ModelSpec(formula=_terms(self.text), output="pandas")
         learnt = replace(learnt, spec=spec)
-        matrix = learnt._evaluate(frame, "ignore")
+        matrix = learnt._evaluate(frame)
         learnt = replace(learnt, spec=matrix.model_spec)
         if len(matrix.columns) <= len(self.offsets):
             raise ModelError(f"The formula {self.text!r} has no term with a coefficient. Add 1.")
@@ -71,13 +71,13 @@ class Formula:
 
     def build(self, columns: Mapping[str, Column]) -> dict[str, Column]:
         frame = self._frame(columns)
-        matrix = self._evaluate(frame, "drop")
+        matrix = self._evaluate(frame)
         if len(matrix) == len(frame):
             values = matrix.to_numpy(float)
         else:
-            # Leave NaN for the caller to report. Alone, "ignore" codes a NaN level as the baseline.
+            # Leave NaN for the caller to report, also where a NaN level became the baseline.
             lost = ~frame.index.isin(matrix.index)
-            values = self._evaluate(frame, "ignore").to_numpy(float, copy=True)
+            values = self._evaluate(frame, keep_missing=True).to_numpy(float, copy=True)
             values[lost & np.isfinite(values).all(axis=1)] = np.nan
         is_offset = matrix.columns.isin(self.offsets)
         if is_offset.sum() != len(self.offsets):
@@ -109,12 +109,14 @@ class Formula:
         length = next((len(column.values) for column in columns.values()), 1)
         return pandas.DataFrame(data, index=pandas.RangeIndex(length))
 
-    def _evaluate(self, frame: Any, na_action: str) -> Any:
+    def _evaluate(self, frame: Any, keep_missing: bool = False) -> Any:
         errors = import_extra("formulaic.errors", "formula")
+        spec = self.spec.update(na_action="ignore" if keep_missing else "drop")
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):
-                warnings.simplefilter("error", errors.DataMismatchWarning)
-                return self.spec.update(na_action=na_action).get_model_matrix(frame, _CONTEXT)
+                action: Any = "ignore" if keep_missing else "error"
+                warnings.simplefilter(action, errors.DataMismatchWarning)
+                return spec.get_model_matrix(frame, _CONTEXT)
         except errors.DataMismatchWarning as mismatch:
             found = re.search(r"\{(.*)\}", str(mismatch))
             raise DataError(
@@ -128,10 +130,10 @@ class Formula:
 
     def _check_rowwise(self, frame: Any, matrix: Array) -> None:
         """Refuse terms such as x - x.mean(), which would mean something else on new rows."""
-        if not np.isfinite(matrix).all():
+        if len(matrix) < len(frame) or not np.isfinite(matrix).all():
             return  # reported with its rows once the matrix is built
         for row in {0, len(frame) - 1}:
-            alone = self._evaluate(frame.iloc[[row]].reset_index(drop=True), "ignore")
+            alone = self._evaluate(frame.iloc[[row]].reset_index(drop=True), keep_missing=True)
             gaps = np.abs(alone.to_numpy(float)[0] - matrix[row])
             same = gaps <= 1e-8 * np.abs(matrix).max(axis=0)
             if not same.all():

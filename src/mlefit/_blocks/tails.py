@@ -12,6 +12,7 @@ from mlefit._declare.model import Model
 from mlefit._errors import ModelError
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import log1mexp
+from mlefit.special._incomplete import Tails
 
 Limit = float | str | None  # a number, a column's name, or no limit
 
@@ -88,7 +89,7 @@ def log_tail(model: Model, row: Row, point: Real, upper: bool) -> jax.Array:
     return jnp.where(infinite, jnp.where((point > 0) == upper, -jnp.inf, 0.0), value)
 
 
-def both_tails(model: Model, row: Row, point: Real) -> tuple[jax.Array, jax.Array]:
+def both_tails(model: Model, row: Row, point: Real) -> Tails:
     """The log-CDF and the log-survival function."""
     return log_tail(model, row, point, upper=False), log_tail(model, row, point, upper=True)
 
@@ -104,9 +105,14 @@ def log_between(model: Model, row: Row, low: Real | None, high: Real | None) -> 
         return log_tail(model, row, low if high is None else high, upper=high is None)
     ends = jnp.stack([as_float(low), as_float(high)])
     below, above = jax.vmap(lambda end: both_tails(model, row, end))(ends)
+    mass = log_difference((below[0], above[0]), (below[1], above[1]))
+    return jnp.where(ends[0] >= ends[1], -jnp.inf, mass)
+
+
+def log_difference(low: Tails, high: Tails) -> jax.Array:
+    """The log-probability between two points, from both tails at each."""
     # Subtract within the smaller tail, where the logs still tell the two ends apart.
-    from_left = below[0] < above[0]
-    whole = jnp.where(from_left, below[1], above[0])
-    outside = jnp.where(from_left, below[0], above[1])
-    empty = (ends[0] >= ends[1]) | (whole <= outside)
+    from_left = low[0] < low[1]
+    whole, outside = jnp.where(from_left, high[0], low[1]), jnp.where(from_left, low[0], high[1])
+    empty = whole <= outside
     return jnp.where(empty, -jnp.inf, whole + log1mexp(jnp.where(empty, -1.0, outside - whole)))

@@ -21,15 +21,18 @@ from mlefit._blocks.rules import (
 )
 from mlefit._blocks.tails import (
     Limit,
+    both_tails,
     checked_limits,
     just_below,
     limit_in,
     log_between,
+    log_difference,
     require_tails,
 )
 from mlefit._declare.model import Model
 from mlefit._errors import ModelError
-from mlefit.special._derivatives import Real
+from mlefit.special._derivatives import Real, as_float
+from mlefit.special._incomplete import Tails
 from mlefit.special._inversion import invert, open_uniform
 
 Window = tuple[Limit, Limit]
@@ -85,9 +88,8 @@ def _limits(window: Window, row: Row) -> tuple[Any, Any]:
 def _ends(model: Model, window: Window, row: Row) -> tuple[Any, Any]:
     """The window in the form that `log_between` takes."""
     lower, upper = _limits(window, row)
-    return None if window[0] is None else just_below(model, lower), (
-        None if window[1] is None else upper
-    )
+    low = None if window[0] is None else just_below(model, lower)
+    return low, None if window[1] is None else upper
 
 
 def _given_window(model: Model, window: Window, row: Row, log_value: Real) -> jax.Array:
@@ -116,13 +118,17 @@ def _log_survival(model: Model, window: Window, row: Row) -> jax.Array:
 
 def _quantile(model: Model, window: Window, probability: Real, row: Row) -> jax.Array:
     """Found afresh: the model's own quantiles cannot resolve a window far out in a tail."""
-
-    def tails(y: jax.Array) -> tuple[jax.Array, jax.Array]:
-        at = row | {model.response: y}
-        return _log_cdf(model, window, at), _log_survival(model, window, at)
-
     lower, upper = _limits(window, row)
-    lower = jnp.ceil(lower) if model.discrete else lower
+    ends = jnp.stack([just_below(model, lower), as_float(upper)])
+    first, last = zip(*jax.vmap(lambda end: both_tails(model, row, end))(ends))
+    log_mass = log_difference(first, last)
+
+    def tails(y: jax.Array) -> Tails:
+        at = both_tails(model, row, y)
+        return log_difference(first, at) - log_mass, log_difference(at, last) - log_mass
+
+    if model.discrete:
+        lower, upper = jnp.ceil(lower), jnp.floor(upper)
     return invert(tails, probability, lower, upper, model.discrete)
 
 
