@@ -159,7 +159,7 @@ def test_incomplete_functions_match_scipy_over_ten_decades_of_shapes():
         (special.log_gamma_upper, scipy.special.gammaincc, (a, x)),
         (special.log_beta_lower, scipy.special.betainc, (a, b, share)),
     ]:
-        # SciPy's own gammaincc is good to about five digits at the largest shapes.
+        # At the largest shapes SciPy's gammaincc strays from mpmath by up to 4e-9.
         rows = (a < 1e5) | (len(arguments) == 3)
         found = np.exp(jax.jit(function)(*arguments))
         np.testing.assert_allclose(found[rows], reference(*arguments)[rows], rtol=1e-10)
