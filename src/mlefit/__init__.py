@@ -1,14 +1,17 @@
 """Maximum-likelihood estimation that is right by default, or says why not."""
 
-from mlefit import optimizers
+from mlefit import distributions, optimizers, special
 from mlefit._api.evaluation import information, loglik, score, surface
-from mlefit._api.fitting import fit
+from mlefit._api.fitting import compare, fit
+from mlefit._api.many import Fits, fit_many
 from mlefit._api.result import Fit
+from mlefit._blocks import censored, hurdle, mixture, regression, rename, truncated, zero_inflated
 from mlefit._declare.constraints import Constraint, interval, positive, real, unit_interval
 from mlefit._declare.matrices import correlation_matrix, covariance_matrix
 from mlefit._declare.model import Model, joint_model, model
 from mlefit._declare.vectors import ordered, simplex
 from mlefit._errors import DataError, FitWarning, ModelError
+from mlefit._inference.hypotheses import lr_test, score_test
 
 __version__ = "0.1.0"
 
@@ -17,22 +20,36 @@ __all__ = [
     "DataError",
     "Fit",
     "FitWarning",
+    "Fits",
     "Model",
     "ModelError",
+    "censored",
+    "compare",
     "correlation_matrix",
     "covariance_matrix",
+    "distributions",
     "fit",
+    "fit_many",
+    "hurdle",
     "information",
     "interval",
     "joint_model",
     "loglik",
+    "lr_test",
+    "mixture",
     "model",
     "optimizers",
     "ordered",
     "positive",
     "real",
+    "regression",
+    "rename",
     "score",
+    "score_test",
     "simplex",
+    "special",
     "surface",
+    "truncated",
     "unit_interval",
+    "zero_inflated",
 ]

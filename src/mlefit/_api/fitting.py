@@ -6,7 +6,9 @@ from typing import Any
 from mlefit._api.result import Fit
 from mlefit._base import double_precision, whole_number
 from mlefit._declare.model import Model
-from mlefit._errors import warn
+from mlefit._errors import ModelError, warn
+from mlefit._inference.comparison import Comparison, checked_fit
+from mlefit._inference.derived import checked_method
 from mlefit._problem.assembly import make_problem
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import choose_estimator
@@ -71,3 +73,24 @@ def fit(
     if not result.ok:
         warn(" ".join(problem.message for problem in result.problems))
     return result
+
+
+@double_precision
+def compare(*fits: Any, data: Any = None, criterion: str = "aic", **named: Any) -> Comparison:
+    """Rank fits to the same data by "aic", "aicc" or "bic". Keywords give them names.
+
+    With `data`, models may stand in for fits, and are fitted first.
+    """
+    criterion = checked_method(criterion, "aic", "aicc", "bic", what="criterion")
+    if not fits and not named:
+        raise ModelError("compare needs at least one fit, or models and data=.")
+
+    def fitted(item: Any) -> Any:
+        return (
+            fit(item, data) if isinstance(item, Model) and data is not None else checked_fit(item)
+        )
+
+    unnamed = [(result.model_name, result) for result in map(fitted, fits)]
+    return Comparison.of(
+        unnamed + [(name, fitted(item)) for name, item in named.items()], criterion
+    )

@@ -1,11 +1,23 @@
-"""The result of a fit."""
+"""The result of a fit, and the way in to everything that can be done with it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
+from mlefit._base import Array, double_precision
+from mlefit._display import plots
 from mlefit._display.report import Displayed, Report
 from mlefit._display.summary import summarize
+from mlefit._errors import ModelError
+from mlefit._inference import checking, hypotheses, prediction, profiles
+from mlefit._inference.bootstrap import Bootstrap, bootstrap
+from mlefit._inference.derived import Derived, checked_method
+from mlefit._inference.intervals import Intervals
+from mlefit._inference.panel import panel
+from mlefit._inference.quantities import Quantities
 from mlefit._result import storage
+from mlefit._result.covariance import choose_estimator
 from mlefit._result.record import Record
 from mlefit._result.wald import wald_interval
 
@@ -14,6 +26,136 @@ class Fit(Record, Displayed):
     """Estimates, their uncertainty, and the verdict on both. Immutable."""
 
     __module__ = "mlefit"  # pickles name the class by its public path
+
+    @double_precision
+    def with_covariance(
+        self, covariance: str | None = None, *, cluster: Any = None, lags: int | None = None
+    ) -> Self:
+        """The same estimates under another kind of covariance, with no refit."""
+        problem, solution, _ = self._live("Another covariance")
+        problem = problem if cluster is None else problem.with_groups(cluster)
+        clustered = cluster is not None or (covariance == "cluster" and problem.has_groups)
+        return self._of(problem, solution, choose_estimator(problem, covariance, lags, clustered))
+
+    @double_precision
+    def confint(
+        self,
+        level: float = 0.95,
+        method: str = "wald",
+        *,
+        parameters: str | Sequence[str] | None = None,
+        progress: bool | None = None,
+    ) -> Intervals:
+        """Intervals by "wald" or "profile", for the names or labels in `parameters` or for all."""
+        entries = self._entries
+        keys = [parameters] if isinstance(parameters, str) else parameters or entries.shapes
+        shown = sorted({entry for key in keys for entry in entries.find(key)})
+        if checked_method(method, "wald", "profile") == "profile":
+            return profiles.profile_intervals(self, shown, level, progress)
+        ends = np.transpose(self._wald(level))
+        return Intervals(entries, self._values, ends, shown, level, f"Wald, {self._estimator}")
+
+    @double_precision
+    def profile(
+        self, name: str, level: float = 0.95, *, points: int = 41, progress: bool | None = None
+    ) -> profiles.Profile:
+        """The profile likelihood of a scalar parameter, or of an entry such as "beta[2]"."""
+        entry = self._free_entry(name)
+        return profiles.profile_curve(
+            self, Quantities.entries_of(self), entry, level, points, progress
+        )
+
+    @double_precision
+    def contour(
+        self,
+        a: str,
+        b: str,
+        levels: float | Sequence[float] = (0.68, 0.95),
+        *,
+        points: int = 60,
+        progress: bool | None = None,
+    ) -> profiles.Contour:
+        """Joint confidence regions for two entries, with the others maximised out."""
+        pair = self._free_entry(a), self._free_entry(b)
+        return profiles.profile_regions(self, pair, levels, points, progress)
+
+    @double_precision
+    def derive(self, function: Callable[[dict[str, Any]], Any]) -> Derived:
+        """A `jax.numpy` function of the estimates dict: a number, an array, or a dict of them."""
+        return Derived.of(self, function)
+
+    @double_precision
+    def wald_test(self, function: Callable[[dict[str, Any]], Any]) -> hypotheses.Test:
+        """Test that `function(estimates)` is zero, using this fit's covariance."""
+        return hypotheses.wald_test(self, function)
+
+    @double_precision
+    def bootstrap(
+        self,
+        n: int = 1000,
+        *,
+        kind: str | None = None,
+        cluster: Any = None,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> Bootstrap:
+        """Refit `n` new data sets, of `kind` "rows", "clusters" or "parametric".
+
+        The default is "clusters" if the fit or this call has cluster labels, and "rows" if not.
+        """
+        return bootstrap(self, n, kind, cluster, seed, progress)
+
+    @double_precision
+    def predict(
+        self,
+        data: Any = None,
+        function: Callable[..., Any] | None = None,
+        *,
+        quantile: float | None = None,
+        level: float = 0.95,
+    ) -> prediction.Prediction:
+        """Each row's parameters with intervals, for new `data` or for the rows fitted.
+
+        Or predict a `quantile` of the response, or a `function` of one row that names the
+        parameters and columns it needs.
+        """
+        return prediction.predict(self, data, function, quantile, level)
+
+    @double_precision
+    def membership(self, data: Any = None) -> Array:
+        """The probability that each row came from each component of a mixture."""
+        return prediction.membership(self, data)
+
+    @double_precision
+    def simulate(self, n: int | None = None, *, seed: int = 0) -> dict[str, Array]:
+        """The model's columns with a new response; with `n`, that many data sets, stacked."""
+        return checking.simulate(self, n, seed)
+
+    @double_precision
+    def residuals(self, *, seed: int = 0) -> Array:
+        """Quantile residuals, standard normal under the model.
+
+        Those of discrete or censored rows are drawn from the range that the row allows.
+        """
+        return checking.residuals(self, seed)
+
+    @double_precision
+    def goodness_of_fit(
+        self, n: int = 999, *, seed: int = 0, progress: bool | None = None
+    ) -> checking.GoodnessOfFit:
+        """Kolmogorov-Smirnov and Anderson-Darling tests, with p-values from `n` refits."""
+        return checking.goodness_of_fit(self, n, seed, progress)
+
+    @double_precision
+    def plot(self, *, seed: int = 0) -> Any:
+        """A matplotlib figure of density, CDF, Q-Q and P-P plots.
+
+        Without a model's CDF and the data to set it against, the estimates and their intervals.
+        """
+        model = self._source and self._source.problem.model
+        if model and not model.joint and (model.log_cdf or model.log_survival):
+            return panel(self, seed)
+        return plots.intervals(None, self.labels, self._values, *self._wald(0.95)).figure
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the model and data, ready for JSON. NaN becomes None."""
@@ -33,17 +175,22 @@ class Fit(Record, Displayed):
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
+    def _free_entry(self, name: str) -> int:
+        entry = self._entries.find_one(name)
+        if self._errors[entry] == 0:
+            raise ModelError(f"{name!r} is fixed, so it has no profile. Fit with it free.")
+        return entry
+
+    def _wald(self, level: float) -> tuple[Array, Array]:
+        return wald_interval(
+            self._values, self._errors, level, self._entries.low, self._entries.high
+        )
+
     def _report(self) -> Report:
         return summarize(self)
 
     def _columns(self) -> dict[str, Any]:
-        entries = self._entries
-        low, high = wald_interval(self._values, self._errors, 0.95, entries.low, entries.high)
-        return {
-            "parameter": self.labels,
-            "estimate": self._values,
-            "standard_error": self._errors,
-            "low": low,
-            "high": high,
-            "fixed": self._fixed,
-        }
+        names = ("parameter", "estimate", "standard_error", "low", "high", "fixed")
+        return dict(
+            zip(names, (self.labels, self._values, self._errors, *self._wald(0.95), self._fixed))
+        )

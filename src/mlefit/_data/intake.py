@@ -52,9 +52,13 @@ def read_table(
     if stacked:
         columns, stacked_length = _unstack(columns)
     columns = _equal_lengths(columns, titles, allow_empty)
-    table = Table({}, sampling=sampling, place=place, stacked_length=stacked_length)
+    table = Table({}, sampling=sampling, place=place, source=data, stacked_length=stacked_length)
     if _GROUPS in columns:
         table = _with_groups(table, columns[_GROUPS], titles[_GROUPS])
+    elif stacked:
+        count = len(next(iter(columns.values())).values) // stacked_length
+        codes = np.arange(count).repeat(stacked_length)
+        table = replace(table, groups=codes, group_levels=tuple(range(count)))
 
     keep, dropped = _complete_rows(model, columns, titles, table, missing)
     if keep is not None:
@@ -75,6 +79,22 @@ def read_table(
     table = _with_numbers(model, table, {name: columns[name] for name in wanted}, levels or {})
     check_support(model, table)
     return model, table
+
+
+def regroup(model: Model, table: Table, groups: Any) -> Table:
+    """A table with cluster labels, from a column name or an array with one per original row."""
+    _, fresh = read_table(model, table.source, groups=groups, missing="drop", levels=table.labels)
+    wanted, found = table.original_rows, fresh.original_rows
+    at = np.searchsorted(found, wanted).clip(max=len(found) - 1)
+    if len(lost := np.flatnonzero(found[at] != wanted)):
+        raise DataError(
+            f"The cluster label is missing in {table.name_rows(lost)}. Fill it in, or pass "
+            'cluster= to ml.fit with missing="drop".'
+        )
+    if not all(np.array_equal(fresh.columns[k][at], v) for k, v in table.columns.items()):
+        raise DataError("The data have changed since the fit. Pass cluster= to a new ml.fit.")
+    assert fresh.groups is not None
+    return replace(table, groups=fresh.groups[at], group_levels=fresh.group_levels)
 
 
 def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
@@ -305,12 +325,16 @@ def _text_error(name: str, column: Column, table: Table) -> DataError:
     )
 
 
-def check_support(model: Model, table: Table) -> None:
-    """Refuse rows that the model says no parameter value allows."""
+def unsupported_rows(model: Model, table: Table) -> Array:
+    """The positions of rows that the model says no parameter value allows."""
     if model.support is None or not len(table):
-        return
-    rows = rows_where(~np.asarray(call_by_name(model.support, table.columns), dtype=bool))
-    if len(rows):
+        return np.zeros(0, dtype=int)
+    return rows_where(~np.asarray(call_by_name(model.support, table.columns), dtype=bool))
+
+
+def check_support(model: Model, table: Table) -> None:
+    """Refuse rows outside the model's support."""
+    if len(rows := unsupported_rows(model, table)):
         first = listing(f"{k} = {v[rows[0]]:g}" for k, v in table.columns.items() if v.ndim == 1)
         raise DataError(
             f"{model.name} cannot have produced {table.name_rows(rows)}; the first has {first}. "

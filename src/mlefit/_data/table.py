@@ -1,6 +1,5 @@
 """Checked data: complete rows of numbers, with their weights and groups."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,6 +26,7 @@ class Table:
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of widths and levels
     booleans: frozenset[str] = frozenset()
     place: str = ""  # where the rows are from, such as " of partition 3"
+    source: Any = None  # the user's own data, in which clusters may later be looked up by name
     stacked_length: int = 0  # rows per data set, if data sets were stacked
 
     def __len__(self) -> int:
@@ -37,6 +37,11 @@ class Table:
         """The number of rows, counting each as often as its frequency says."""
         total = len(self) if self.weights is None or self.sampling else float(self.weights.sum())
         return int(total) if total % 1 == 0 else total
+
+    @property
+    def original_rows(self) -> Array:
+        """Each row's place in the user's data."""
+        return np.arange(len(self)) if self.positions is None else self.positions
 
     def scaled(self, weight_scale: float) -> "Table":
         """The table with its sampling weights divided by a constant."""
@@ -63,13 +68,13 @@ class Table:
         return f"row{plural} {listing(words)}{rest}{self.place} (counting from 0)"
 
     @cached_property
-    def digests(self) -> dict[str, str]:
-        """A fingerprint of each column that ignores row order and counts weights as repeats."""
+    def checksums(self) -> dict[str, int]:
+        """A sum over each column that ignores row order and counts weights as repeats."""
         weights = np.ones(len(self)) if self.weights is None else self.weights
-        return {name: _digest(values, weights) for name, values in self.columns.items()}
+        return {name: _checksum(values, weights) for name, values in self.columns.items()}
 
 
-def _digest(values: Array, weights: Array) -> str:
+def _checksum(values: Array, weights: Array) -> int:
     total = 0
     for start in range(0, len(values), 16_384):
         block = slice(start, start + 16_384)
@@ -77,4 +82,4 @@ def _digest(values: Array, weights: Array) -> str:
         mixed = (bits ^ (bits >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
         mixed ^= mixed >> np.uint64(29)
         total += int(mixed.sum(axis=1) @ np.round(weights[block] * 2**20).astype(np.uint64))
-    return hashlib.sha256(str(total % 2**64).encode()).hexdigest()[:16]
+    return total

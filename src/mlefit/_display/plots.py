@@ -1,7 +1,8 @@
 """Plots of likelihoods, on matplotlib."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +28,14 @@ def _label(ax: Any, x: str, y: str) -> None:
     ax.set(xlabel=literal(x), ylabel=literal(y))
 
 
-def curve(ax: Any, name: str, x: Array, loglik: Array, peak: tuple[float, float]) -> Any:
+def curve(ax: Any, name: str, x: Array, loglik: Array, peak: tuple[float, float] | None) -> Any:
     """A log-likelihood along one axis, with its maximum marked."""
     ax = axes(ax)
     ax.plot(x, np.where(np.isfinite(loglik), loglik, np.nan))
-    ax.plot(*peak, "r+", markersize=12, label=f"maximum at {peak[0]:.5g}")
+    if peak:
+        ax.plot(*peak, "r+", markersize=12, label=f"maximum at {peak[0]:.5g}")
+        ax.legend()
     _label(ax, name, "log-likelihood")
-    ax.legend()
     return ax
 
 
@@ -93,3 +95,56 @@ def intervals(ax: Any, labels: Sequence[str], values: Array, low: Array, high: A
     ax.set_yticks(rows, [literal(label) for label in labels])
     ax.set(xlabel="estimate and 95% interval", ylim=(len(labels) - 0.5, -0.5))
     return ax
+
+
+class Observed(NamedTuple):
+    """The data's own distribution, and their quantile residuals."""
+
+    places: Array
+    masses: Array
+    located: Array  # whether a mass is known to lie at its place, and not beyond it
+    residuals: Array
+    censored: bool
+
+
+def panel(title: str, name: str, discrete: bool, data: Observed, edges: Array, cdf: Array) -> Any:
+    """The fitted distribution, given as its CDF at `edges`, beside the data."""
+    figure, grid = pyplot().subplots(2, 2, figsize=(9, 7), layout="constrained")
+    density, cumulative, quantiles, probabilities = grid.flat
+    figure.suptitle(literal(title))
+    source = "data, allowing for censoring" if data.censored else "data"
+    places, masses = data.places[data.located], data.masses[data.located]
+    if discrete:
+        density.hist(places, edges + 0.5, weights=masses, color="0.8", rwidth=0.8, label=source)
+        density.plot((edges[1:] + edges[:-1] + 1) / 2, np.diff(cdf), "o", markersize=4, label="fit")
+    else:
+        bins = np.linspace(
+            edges[0], edges[-1], int(np.clip(np.sqrt(len(data.residuals)), 5, 50)) + 1
+        )
+        density.hist(places, bins, weights=masses / (bins[1] - bins[0]), color="0.8", label=source)
+        density.plot((edges[1:] + edges[:-1]) / 2, np.diff(cdf) / np.diff(edges), label="fit")
+    _label(density, name, "probability" if discrete else "density")
+
+    finite = np.isfinite(data.places)
+    steps = (
+        np.r_[edges[0], data.places[finite], edges[-1]],
+        np.cumsum(np.r_[0, data.masses[finite], 0]),
+    )
+    cumulative.step(*steps, where="post", color="0.4", label=source)
+    cumulative.plot(edges, cdf, drawstyle="steps-post" if discrete else "default", label="fit")
+    _label(cumulative, name, "cumulative probability")
+
+    normal, ordered = NormalDist(), np.sort(data.residuals)
+    even = (np.arange(len(ordered)) + 0.5) / len(ordered)
+    randomised = "randomised " if discrete or data.censored else ""
+    quantiles.plot([normal.inv_cdf(p) for p in even], ordered, ".")
+    _label(quantiles, "normal quantile", f"{randomised}quantile residual")
+    probabilities.plot(even, [normal.cdf(residual) for residual in ordered], ".")
+    _label(probabilities, "uniform quantile", f"{randomised}fitted probability")
+    for ax, heading in zip(grid.flat, ("Density", "CDF", "Q-Q", "P-P")):
+        ax.set_title(heading)
+    for ax in (density, cumulative):
+        ax.legend()
+    for ax in (quantiles, probabilities):
+        ax.axline((0, 0), slope=1, color="0.4", linewidth=1)
+    return figure

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._data.intake import regroup
 from mlefit._data.table import Table
 from mlefit._declare.model import Model
 from mlefit._problem import differences
 from mlefit._problem.layout import Layout
 from mlefit._problem.programs import MODES, Density, Task
 from mlefit._problem.rows import Blocks, Tiles
+from mlefit._problem.tracing import trace_density
 
 _T = TypeVar("_T")
 _HOPELESS = -1e30  # below this, NaN derivatives are plain overflow
@@ -54,7 +56,6 @@ class Problem:
         self.on_evaluation: Callable[[], object] = lambda: None
         self.evaluations = 0  # of derivatives
         self.differenced = False  # whether any came from finite differences
-        self.trust_derivatives = True
 
     @cached_property
     def rows(self) -> Blocks | Tiles:
@@ -71,12 +72,38 @@ class Problem:
         finally:
             self.on_evaluation = lambda: None
 
+    @property
+    def has_scores(self) -> bool:
+        """Whether the model gives separate contributions, and not only their total."""
+        return not self.model.joint or bool(self.density.jaxpr.out_avals[0].shape)
+
+    @property
+    def has_groups(self) -> bool:
+        return self.table.groups is not None
+
     def need_memory(self, purpose: str) -> None:
         """Refuse work that needs all the rows in one memory, if they are not."""
 
     def digests(self) -> Mapping[str, str]:
-        """A fingerprint of each column, by which to tell whether two fits share their data."""
-        return self.table.digests
+        """A fingerprint of each column, by which to tell whether two fits share their data.
+
+        It starts with the number of dimensions. The response comes first.
+        """
+        totals, columns = self.map(lambda part: part.table.checksums), self.table.columns
+        return {
+            name: f"{values.ndim}:{sum(total[name] for total in totals) % 2**64:016x}"
+            for name, values in sorted(columns.items(), key=lambda c: c[0] != self.model.response)
+        }
+
+    def with_layout(self, layout: Layout) -> "Problem":
+        """The same model and rows in other coordinates."""
+        return Problem(
+            self.model, layout, trace_density(self.model, layout, self.table), self.table
+        )
+
+    def with_groups(self, groups: Any) -> "Problem":
+        """The same problem with cluster labels, given for the rows that the user passed."""
+        return self.on(regroup(self.model, self.table, groups))
 
     def on(self, table: Table, lengths: Array | None = None) -> "Problem":
         """The same model on other rows."""
@@ -184,7 +211,7 @@ class Problem:
 
     def _tasks(self, kind: str) -> Iterator[Task]:
         """The ways to differentiate that are still worth trying."""
-        for mode in MODES if self.trust_derivatives else ():
+        for mode in MODES:
             task = Task(kind, mode)
             redundant = mode == MODES[-1] and Task(kind) not in self.density.unavailable
             if task not in self.density.unavailable and not redundant:

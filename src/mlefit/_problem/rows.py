@@ -23,7 +23,7 @@ def _widest(density: Density, table: Table) -> int:
     return max(density.size, *(values[:1].size for values in table.columns.values()))
 
 
-def _padded(values: Array, length: int) -> Array:
+def padded(values: Array, length: int) -> Array:
     """Pad with copies of a real row: zeros could make derivatives NaN even at weight zero."""
     if len(values) == length:
         return values
@@ -55,7 +55,7 @@ class Blocks:
             if self.table.weights is not None or at.stop > n:
                 weights = np.zeros(self.length)
                 weights[: n - start] = 1 if self.table.weights is None else self.table.weights[at]
-            blocks.append(([_padded(values[at], self.length) for values in columns], weights))
+            blocks.append(([padded(values[at], self.length) for values in columns], weights))
         # Handing a few small arrays over with each call is quicker than placing them first.
         return jax.device_put(blocks) if n > SMALL_BLOCK else blocks
 
@@ -64,7 +64,7 @@ class Blocks:
         if task.kind != "value":
             return np.array(self._sums(density.program(task), list(packed)))
         count = min(max(2, MEDIUM_BLOCK // self.length), 16)
-        batches = [_padded(packed[at : at + count], count) for at in range(0, len(packed), count)]
+        batches = [padded(packed[at : at + count], count) for at in range(0, len(packed), count)]
         return np.concatenate(self._sums(density.program(task, "points"), batches))[: len(packed)]
 
     def _sums(self, program: Any, inputs: list[Array]) -> list[Array]:
@@ -115,9 +115,9 @@ class Tiles:
         results = []
         for start in range(0, len(tiles), self.count):
             at = slice(start, start + self.count)
-            chosen = _padded(tiles[at], self.count)
+            chosen = padded(tiles[at], self.count)
             columns = [values[chosen] for values in self.columns]
-            result = program(packed[_padded(points[at], self.count)], columns, self.weights[chosen])
+            result = program(packed[padded(points[at], self.count)], columns, self.weights[chosen])
             results.append(np.asarray(result))
         return np.add.reduceat(np.concatenate(results)[: len(tiles)], starts)
 

@@ -140,27 +140,26 @@ def _first_that_traces(
                 wider = [floats[name], flags[name], types[name]]
                 types[name] = next(kind for kind in wider if traces(types | {name: kind}))
             return types, attempt(types)
-    raise _explained(model, table, failure) from failure
+    first = 0 if model.joint else 1
+    shapes = listing(f"{name} {values.shape[first:]}" for name, values in table.columns.items())
+    sees = "whole columns" if model.joint else "one row at a time"
+    context = f"It sees {sees}, with shapes {shapes}. Check these against the parameters' shapes."
+    raise explained(model.name, failure, context) from failure
 
 
-def _explained(model: Model, table: Table, error: Exception) -> ModelError:
+def explained(name: str, error: Exception, context: str) -> ModelError:
+    """Why a function of the user's could not be traced, with their line at fault."""
     if isinstance(error, ModelError):
         return ModelError(str(error))
     libraries = [str(Path(module.__path__[0]).parent) for module in (jax, np)]
-    own = [*libraries, str(Path(__file__).parent)]
+    own = [*libraries, str(Path(__file__).parents[1])]
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in reversed(frames) if not f.filename.startswith(tuple(own))), None)
     line = f"\n  {frame.filename}:{frame.lineno}: {frame.line}" if frame else ""
     for kind, explanation in _EXPLANATIONS:
         if isinstance(error, kind):
-            return ModelError(f"{model.name} {explanation}.{line}")
-    first = 0 if model.joint else 1
-    shapes = listing(f"{name} {values.shape[first:]}" for name, values in table.columns.items())
-    sees = "whole columns" if model.joint else "one row at a time"
-    return ModelError(
-        f"{model.name} raised {type(error).__name__}: {error}{line}\n"
-        f"It sees {sees}, with shapes {shapes}. Check these against the parameters' shapes."
-    )
+            return ModelError(f"{name} {explanation}.{line}")
+    return ModelError(f"{name} raised {type(error).__name__}: {error}{line}\n{context}")
 
 
 def _check_use(model: Model, layout: Layout, jaxpr: Jaxpr) -> None:

@@ -52,13 +52,12 @@ def choose_estimator(problem: Problem, kind: Any, lags: int | None, clustered: b
         )
     if lags is not None and kind != "hac":
         raise ModelError('lags= belongs to covariance="hac". Ask for that, or leave it out.')
-    if kind != "hessian" and problem.model.joint:
-        shape = problem.density.jaxpr.out_avals[0].shape
-        if not shape or (clustered and shape[0] != problem.n_rows):
-            raise ModelError(
-                f"The {kind} covariance needs the score of each row, but {problem.model.name} "
-                "does not return one contribution per row. Return the vector, not its sum."
-            )
+    misaligned = clustered and problem.model.joint and problem.n_observations != problem.n_rows
+    if (kind != "hessian" and not problem.has_scores) or misaligned:
+        raise ModelError(
+            f"The {kind} covariance needs the score of each row, but {problem.model.name} "
+            "does not return one contribution per row. Return the vector, not its sum."
+        )
     if kind != "hac":
         return Estimator(kind)
     problem.need_memory("The HAC covariance")
@@ -81,7 +80,7 @@ def covariance_root(
         meat = _newey_west_meat(problem, point, basis, estimator.lags or 0)
     else:
         power = 2 if problem.table.sampling and estimator.kind == "sandwich" else 1
-        meat = np.sum(problem.map(lambda part: _outer_products(part, point, basis, power)), axis=0)
+        meat = outer_products(problem, point, basis, power)
     eigenvalues, vectors = np.linalg.eigh(meat)
     if estimator.kind != "opg":
         return basis @ vectors * np.sqrt(np.maximum(eigenvalues, 0)), estimator
@@ -98,11 +97,16 @@ def _weights(problem: Problem, at: slice) -> Array:
     return np.ones(at.stop - at.start) if weights is None else weights[at]
 
 
-def _outer_products(problem: Problem, point: Array, basis: Array, power: int) -> Array:
-    meat = np.zeros((basis.shape[1],) * 2)
-    for at, scores in problem.scores(point, basis):
-        meat += (scores * _weights(problem, at)[:, None] ** power).T @ scores
-    return meat
+def outer_products(problem: Problem, point: Array, basis: Array, power: int) -> Array:
+    """The sum of the scores' outer products, each times a power of its row's weight."""
+
+    def summed(part: Problem) -> Array:
+        meat = np.zeros((basis.shape[1],) * 2)
+        for at, scores in part.scores(point, basis):
+            meat += (scores * _weights(part, at)[:, None] ** power).T @ scores
+        return meat
+
+    return np.sum(problem.map(summed), axis=0)
 
 
 def cluster_scores(problem: Problem, point: Array, basis: Array) -> tuple[list[Any], Array]:

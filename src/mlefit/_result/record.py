@@ -19,6 +19,14 @@ from mlefit._solve.solution import Solution
 _FEW_CLUSTERS = 20
 
 
+class Source(NamedTuple):
+    """What a fit needs in order to refit. `root` is its covariance's, in free coordinates."""
+
+    problem: Problem
+    solution: Solution
+    root: Array
+
+
 class Point(NamedTuple):
     """Parameter values with their log-likelihood."""
 
@@ -56,7 +64,7 @@ class Record:
     _estimator: Estimator
     _sampling: bool
     _stored_digests: Mapping[str, str] = field(default_factory=dict)
-    _source: tuple[Problem, Solution] | None = None
+    _source: Source | None = None
 
     @classmethod
     def _of(cls, problem: Problem, solution: Solution, estimator: Estimator) -> Self:
@@ -89,7 +97,7 @@ class Record:
             np.reshape(alternatives, (-1, len(values))),
             estimator,
             table.sampling,
-            _source=(problem, solution),
+            _source=Source(problem, solution, root),
         )
 
     @property
@@ -142,6 +150,10 @@ class Record:
     def bic(self) -> float:
         return self.aic + self.n_parameters * (math.log(self.n_observations) - 2)
 
+    @property
+    def _unbounded(self) -> bool:
+        return any(problem.unbounded for problem in self.problems)
+
     @cached_property
     def _affected(self) -> Array:
         return self._involved_in(*(problem.kind for problem in self.problems))
@@ -150,7 +162,7 @@ class Record:
         named = {label for p in self.problems if p.kind in kinds for label in p.parameters}
         involved = np.array([label in named for label in self._entries.labels], dtype=bool)
         # A spike leaves nothing to stand on, whichever parameter caused it.
-        return involved | (~self._fixed if kinds and not self._root.size else False)
+        return involved | (~self._fixed & self._unbounded)
 
     @cached_property
     def _errors(self) -> Array:
@@ -158,9 +170,9 @@ class Record:
 
     @property
     def _digests(self) -> Mapping[str, str]:
-        return self._source[0].digests() if self._source else self._stored_digests
+        return self._source.problem.digests() if self._source else self._stored_digests
 
-    def _live(self, purpose: str) -> tuple[Problem, Solution]:
+    def _live(self, purpose: str) -> Source:
         if self._source is None:
             raise ModelError(
                 f"{purpose} needs the model and data, which a stored fit does not hold. Get them "

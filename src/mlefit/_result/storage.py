@@ -46,7 +46,7 @@ def to_dict(fit: Record) -> dict[str, Any]:
             "high": fit._entries.high,
             "covariance_root": fit._root,
             "equivalent_estimates": fit._alternatives,
-            "data_digests": fit._digests,
+            "data_digests": list(fit._digests.items()),
         }
     )
 
@@ -84,7 +84,7 @@ def fields_from(stored: Mapping[str, Any]) -> tuple[Any, ...]:
         stored["n_parameters"],
         stored["n_dropped"],
         tuple(
-            FitProblem(p["kind"], tuple(p["parameters"]), p["message"]) for p in stored["problems"]
+            FitProblem(**{**p, "parameters": tuple(p["parameters"])}) for p in stored["problems"]
         ),
         tuple(stored["notes"]),
         tuple(StageResult(s["optimizer"], *point(s), s["evaluations"]) for s in stored["stages"]),

@@ -17,11 +17,13 @@ class FitProblem:
         kind: "not_converged", "at_bound", "not_identified", "no_maximum" or "not_smooth".
         parameters: the labels of the entries involved.
         message: what is wrong, and what to do.
+        unbounded: whether the likelihood rises without limit, so that `loglik` means nothing.
     """
 
     kind: str
     parameters: tuple[str, ...]
     message: str
+    unbounded: bool = False
 
     def __str__(self) -> str:
         return self.message
@@ -65,4 +67,5 @@ def describe(finding: Finding, entries: Entries, values: Array) -> FitProblem:
     labels = tuple(entries.labels[entry] for entry in finding.entries)
     shown = listing(f"{entries.labels[entry]} = {values[entry]:.4g}" for entry in finding.entries)
     template = _UNBOUNDED if finding.unbounded else _MESSAGES[finding.kind]
-    return FitProblem(finding.kind, labels, template.format(names=listing(labels), values=shown))
+    message = template.format(names=listing(labels), values=shown)
+    return FitProblem(finding.kind, labels, message, finding.unbounded)

@@ -9,6 +9,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._problem.layout import Layout
 from mlefit._problem.problem import Derivatives
+from mlefit._solve.solution import Solution
 from mlefit.optimizers._damped import MAX_ITERATIONS, climb, spectrum
 
 ILL_CONDITIONED = 1e-7  # below this eigenvalue, the plain Hessian's inverse loses too many digits
@@ -20,6 +21,10 @@ class Landscape(Protocol):
     """A problem, or a problem with a penalty."""
 
     layout: Layout
+
+    def values(self, points: Array, sets: Array | None = None) -> Array: ...
+
+    def gradients(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]: ...
 
     def derivatives(
         self, points: Array, sets: Array | None = None, basis: Array | None = None
@@ -53,6 +58,10 @@ class Peaks:
     @classmethod
     def join(cls, batches: Sequence["Peaks"]) -> "Peaks":
         return cls(*(np.concatenate([getattr(b, f.name) for b in batches]) for f in fields(cls)))
+
+    def solution(self, index: int) -> Solution:
+        """A peak that is known to be regular."""
+        return Solution(self.points[index], float(self.value[index]), self.basis[index])
 
     @property
     def distance(self) -> Array:

@@ -49,7 +49,8 @@ def diagnose(problem: Problem, point: Array) -> Solution:
         rough = any(finding.kind == NOT_SMOOTH for finding in findings)
         if not higher and (polished or not rough):
             if settled:
-                return Solution(point, value, peak.basis[0], _merged(findings))
+                guides = survey.units(), survey.inland()
+                return Solution(point, value, peak.basis[0], _merged(findings), noise[0], *guides)
             break
         if higher:
             point = max(higher, key=lambda at: problem.values(at[None])[0])
@@ -138,6 +139,14 @@ class _Survey:
             distances = [side.distance for side in pair if not side.straight]
             units[pivot] = 10 * max(distances, default=0.0)
         return np.where(self.layout.logarithmic, np.minimum(units, 1), units)
+
+    def inland(self) -> Array:
+        """The point with each bounded coordinate that ran off moved back to where its fall begins."""
+        point = self.point.copy()
+        for pivot, pair in zip(self.pivots, self.sides):
+            if self.layout.logarithmic[pivot]:
+                point[pivot] += pair[0].fades * pair[0].distance - pair[1].fades * pair[1].distance
+        return point
 
     def findings(self) -> list[Finding]:
         found = [self._classify(*walks) for walks in zip(self.pivots, self.directions, self.sides)]

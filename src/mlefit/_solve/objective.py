@@ -7,6 +7,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._errors import ModelError
 from mlefit._problem.problem import Problem
+from mlefit._solve.ascent import Landscape
 from mlefit._solve.solution import Stage
 from mlefit.optimizers import NelderMead, Objective, Optimizer
 from mlefit.optimizers._line_search import minimize_across_kinks
@@ -14,7 +15,7 @@ from mlefit.optimizers._line_search import minimize_across_kinks
 _SIMPLEX_LIMIT = 8  # coordinates, beyond which Nelder-Mead is too slow to help
 
 
-def scaled_objective(problem: Problem, origin: Array, units: Array) -> Objective:
+def scaled_objective(problem: Landscape, origin: Array, units: Array) -> Objective:
     """The negative log-likelihood at `origin + units * x`."""
 
     def place(x: Array) -> Array:
@@ -32,7 +33,7 @@ def scaled_objective(problem: Problem, origin: Array, units: Array) -> Objective
         lambda x: -float(problem.values(place(x))[0]),
         value_and_gradient,
         derivatives,
-        lambda x: -problem.traced(origin + units * x),
+        lambda x: -problem.traced(origin + units * x),  # type: ignore[attr-defined]
     )
 
 
@@ -56,21 +57,21 @@ def run_optimizer(problem: Problem, optimizer: Optimizer, start: Array) -> Stage
     return Stage(name, point, float(problem.values(point[None])[0]), objective.evaluations)
 
 
-def polish(problem: Problem, point: Array, units: Array, pivots: Array) -> Array:
+def polish(problem: Landscape, point: Array, units: Array, pivots: Array) -> Array:
     """Climb without trusting curvature, to reach a maximum on a kink, a step or an edge."""
     distances = 2.0 ** np.arange(-4, 8, 0.25)
     for pivot in pivots:
         scan = np.tile(point, (2 * len(distances) + 1, 1))
         scan[1:, pivot] += units[pivot] * np.r_[distances, -distances]
         point = scan[problem.values(scan).argmax()]
-    origin = np.zeros(problem.size)
+    origin, size = np.zeros_like(point), len(point)
     value = problem.values(point[None])[0]
     for _ in range(5):
         point = point + units * minimize_across_kinks(
             scaled_objective(problem, point, units), origin
         )
-        if problem.size <= _SIMPLEX_LIMIT:
-            simplex = NelderMead(max_evaluations=400 * problem.size, tolerance=1e-10)
+        if size <= _SIMPLEX_LIMIT:
+            simplex = NelderMead(max_evaluations=400 * size, tolerance=1e-10)
             point = point + units * simplex.minimize(
                 scaled_objective(problem, point, units), origin
             )

@@ -21,7 +21,7 @@ def rounding(problem: Problem, points: Array, sets: Array, value: Array) -> Arra
     signs = np.where(np.random.default_rng(0).random((3, size)) < 0.5, -1, 1) * [[1], [2], [3]]
     unit = np.spacing(np.maximum(np.abs(points), problem.layout.logarithmic))
     nudged = points[:, None] + np.r_[signs, -signs] * unit[:, None]
-    values = problem.values(nudged.reshape(-1, size), sets.repeat(6)).reshape(count, 6)
+    values = problem.values(nudged.reshape(6 * count, size), sets.repeat(6)).reshape(count, 6)
     changes = np.where(np.isfinite(values), np.abs(values - value[:, None]), 0)
     return np.maximum(changes.max(axis=1), 4 * EPSILON * (1 + np.abs(value)))
 
@@ -36,7 +36,7 @@ def _relative_drops(
     return (value + offsets * slope - values) / (t**2 / 2)
 
 
-def _agree(drops: Array, within: float) -> Array:
+def _agree(drops: Array, within: float | Array) -> Array:
     return (np.abs(drops.mean(axis=0) - 1) < within) & (np.abs(drops - 1) < 0.5).all(axis=0)
 
 
@@ -92,8 +92,14 @@ def sound_directions(problem: Problem, peaks: Peaks, sets: Array, noise: Array) 
     good = np.zeros(len(peak), dtype=bool)
     for factor in (1, 10, 100):
         at = np.flatnonzero(~good)
-        t = np.minimum(factor * nearest[at], 1)
-        good[at] = _agree(drops(at, t), 0.02 + np.minimum(8 * noise[peak[at]] / t**2, 0.3))
+        t = np.minimum(factor * nearest[at], np.maximum(1, nearest[at] / 2))
+        within = 0.02 + np.minimum(8 * noise[peak[at]] / t**2, 0.3)
+        near = drops(at, t)
+        good[at] = _agree(near, within)
+        # A straight line leaves a sharply curved valley at once; extrapolate that quartic away.
+        steep = ~good[at] & (near.mean(axis=0) > 1) & (near.mean(axis=0) < 100)
+        far = drops(at[steep], 2 * t[steep]).mean(axis=0)
+        good[at[steep]] = np.abs((4 * near[:, steep].mean(axis=0) - far) / 3 - 1) < within[steep]
     if _may_have_kinks(problem):
         at = np.flatnonzero(good)
         at = at[~_agree(drops(at, np.ones(len(at))), 0.25)]

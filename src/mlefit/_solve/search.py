@@ -11,14 +11,19 @@ from mlefit._problem.problem import Problem
 from mlefit._solve.ascent import Peaks, ascend
 from mlefit._solve.candidates import Candidates
 from mlefit._solve.diagnosis import diagnose
-from mlefit._solve.probes import regular
-from mlefit._solve.solution import Solution
+from mlefit._solve.probes import regular, rounding
+from mlefit._solve.solution import NOISE_MARGIN, Solution
 from mlefit._solve.spikes import find_spike
 
 SAME_HEIGHT = 1e-5
 FIRST_WAVE = 6
 _SECOND_WAVE = 24
 _SCOUTING_ITERATIONS = 200
+_MOST_DIAGNOSES = 4
+_SPIKE_NOTE = (
+    "Some climbs rose higher without reaching a maximum, as on a spike where a scale collapses "
+    "onto one row. This is the highest maximum found."
+)
 
 
 def ranked_starts(problem: Problem, given: Array, seed: int) -> tuple[Array, Array]:
@@ -67,54 +72,56 @@ def scout(problem: Problem, starts: Array) -> Peaks:
     """The distinct ends of climbs from the starts, highest first."""
     ends = []
     for wave in waves(problem, starts):
-        peaks = ascend(problem, wave, max_iterations=_SCOUTING_ITERATIONS)
-        ends += [peaks[[k]] for k in range(len(wave))]
-        if np.ptp(peaks.value) < SAME_HEIGHT and (peaks.strength > 0).all():
+        ends.append(ascend(problem, wave, max_iterations=_SCOUTING_ITERATIONS))
+        if unanimous(ends[0].value, ends[0].strength):
             break
-    ends.sort(key=lambda end: -end.value[0])
-    distinct: list[Peaks] = []
-    for end in ends:
-        if not distinct or distinct[-1].value[0] - end.value[0] > SAME_HEIGHT:
-            distinct.append(end)
-        elif distinct[-1].strength.min() < 1e-9 < end.strength.min():
-            distinct[-1] = end
-    return Peaks.join(distinct)
+    return distinct(Peaks.join(ends))
+
+
+def unanimous(value: Array, strength: Array) -> Array:
+    """Whether climbs, along the last axis of `value`, all ended at one height and on a peak."""
+    return (np.ptp(value, axis=-1) < SAME_HEIGHT) & (strength > 0).all(axis=(-2, -1))
+
+
+def distinct(peaks: Peaks) -> Peaks:
+    """One peak of each height, highest first: the earliest, unless a later one is sharper."""
+    order = np.argsort(-peaks.value, kind="stable")
+    breaks = np.flatnonzero(~(np.diff(peaks.value[order]) > -SAME_HEIGHT)) + 1
+    blunt = ~(peaks.strength.min(axis=1) > 1e-12)
+    return peaks[[min(tied, key=lambda k: (blunt[k], k)) for tied in np.split(order, breaks)]]
 
 
 def best_of(problem: Problem, peaks: Peaks) -> Solution:
     """The highest regular peak, unless a bound, ridge, kink or finite asymptote is higher."""
-    is_regular = regular(problem, peaks, np.zeros(len(peaks.value), dtype=int))
-    maxima = [
-        Solution(p.points, float(p.value), p.basis)
-        for p in map(peaks.__getitem__, np.flatnonzero(is_regular))
-    ]
+    sets = np.zeros(len(peaks.value), dtype=int)
+    is_regular = regular(problem, peaks, sets)
+    maxima = [peaks.solution(k) for k in np.flatnonzero(is_regular)]
     doubtful: list[Solution] = []
-    examined = 0
-    for k in np.argsort(-peaks.value):
-        ceiling = max((found.value for found in maxima), default=-np.inf)
-        if is_regular[k] or peaks.value[k] < ceiling + SAME_HEIGHT or examined == 8:
+    usable = np.isfinite(peaks.value + peaks.gradient.sum(axis=1))
+    rest = peaks[~is_regular & usable]
+    noise = rounding(problem, rest.points, sets[: len(rest.value)], rest.value)
+    diagnosed = 0
+    for k in np.argsort(NOISE_MARGIN * noise - rest.value):
+        ceiling = max((found.height for found in maxima), default=-np.inf) + SAME_HEIGHT
+        point = rest.points[k]
+        if rest.value[k] < ceiling:
             continue
-        if not np.isfinite(peaks.gradient[k]).all():
-            continue
-        point, examined = peaks.points[k], examined + 1
-        if peaks.iterations[k] >= _SCOUTING_ITERATIONS and not find_spike(problem, point):
-            point = ascend(problem, point[None]).points[0]
-        found = diagnose(problem, point)
-        (maxima if found.trustworthy_value else doubtful).append(found)
+        if spike := find_spike(problem, point):
+            doubtful.append(spike)
+        elif rest.value[k] - NOISE_MARGIN * noise[k] > ceiling and diagnosed < _MOST_DIAGNOSES:
+            if rest.iterations[k] == _SCOUTING_ITERATIONS:
+                point = ascend(problem, point[None]).points[0]
+            found, diagnosed = diagnose(problem, point), diagnosed + 1
+            (maxima if found.trustworthy_value else doubtful).append(found)
     if not maxima and not doubtful:
         raise faults.no_derivatives(problem, peaks.points[0])
     if not maxima:
-        return min(doubtful, key=lambda found: not found.findings[0].unbounded)
-    maxima.sort(key=lambda found: SAME_HEIGHT * bool(found.findings) - found.value)
+        return max(doubtful, key=lambda found: (found.findings[0].unbounded, found.value))
+    maxima.sort(key=lambda found: SAME_HEIGHT * bool(found.findings) - found.height)
     best, others = maxima[0], []
     for found in maxima[1:]:
         above = others[-1][1] if others else best.value
-        if not found.findings and found.value < above - SAME_HEIGHT:
+        if not found.findings and found.value < above - SAME_HEIGHT - 10 * best.noise:
             others.append((found.point, found.value))
-    notes = ()
-    if any(found.value > best.value for found in doubtful):
-        notes = (
-            "Some climbs rose higher without reaching a maximum, as on a spike where a scale "
-            "collapses onto one row. This is the highest maximum found.",
-        )
-    return replace(best, others=tuple(others), notes=notes)
+    spiky = not best.findings and any(found.value > best.value for found in doubtful)
+    return replace(best, others=tuple(others), notes=(_SPIKE_NOTE,) * spiky)

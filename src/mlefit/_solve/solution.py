@@ -10,6 +10,8 @@ NOT_IDENTIFIED = "not_identified"
 NO_MAXIMUM = "no_maximum"
 NOT_SMOOTH = "not_smooth"
 
+NOISE_MARGIN = 5
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -39,9 +41,17 @@ class Solution:
     value: float
     basis: Array
     findings: tuple[Finding, ...] = ()
+    noise: float = 0.0  # the rounding error in `value`, where it was measured
+    units: Array | None = None  # with findings: lengths over which the value changes appreciably
+    inland: Array | None = None  # the point with coordinates that ran off brought back to a slope
     others: tuple[tuple[Array, float], ...] = ()  # lower maxima, with their values
     notes: tuple[str, ...] = ()
     stages: tuple[Stage, ...] = ()
+
+    @property
+    def height(self) -> float:
+        """The value, less what it may owe to rounding."""
+        return self.value - NOISE_MARGIN * self.noise
 
     @property
     def trustworthy_value(self) -> bool:

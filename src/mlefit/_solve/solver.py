@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,13 +12,27 @@ from mlefit._problem.problem import Problem
 from mlefit._solve.ascent import Peaks, ascend
 from mlefit._solve.diagnosis import unconverged
 from mlefit._solve.objective import run_optimizer
-from mlefit._solve.probes import regular
-from mlefit._solve.search import SAME_HEIGHT, best_of, feasible_starts, ranked_starts, scout
-from mlefit._solve.solution import Solution, Stage
+from mlefit._solve.probes import regular, rounding
+from mlefit._solve.search import (
+    SAME_HEIGHT,
+    best_of,
+    distinct,
+    feasible_starts,
+    ranked_starts,
+    scout,
+)
+from mlefit._solve.solution import NOISE_MARGIN, Solution, Stage
 from mlefit.optimizers import Newton, Optimizer
 
 _ONE_SET = np.zeros(1, dtype=int)
 _SAMPLE_GROWTH = 16
+_EASY_CLIMB = 25  # iterations
+_TIMID: tuple[dict[str, Any], ...] = (
+    {"damping": 1e-3, "caution": 0.0},
+    {"damping": 1.0, "caution": 1.0},
+    {"damping": 100.0, "caution": 3.0},
+)
+_LARGE_MODEL = 64  # parameters, beyond which a second opinion on a start costs too much
 
 
 def solve(
@@ -26,7 +41,7 @@ def solve(
     """Maximise from the coordinates in `given` that are not NaN, searching for the rest."""
     stages: tuple[Stage, ...] = ()
     if not problem.size:
-        return _nothing_to_fit(problem)
+        return maximize(problem, given, seed)
     if optimizer == Newton() and finish:
         solution = maximize(problem, given, seed)
     else:
@@ -73,7 +88,7 @@ def judge(problem: Problem, point: Array) -> Solution:
     faults.check_indexes(problem, point[None])
     peak = ascend(problem, point[None], max_iterations=0)
     if regular(problem, peak, _ONE_SET)[0]:
-        return Solution(point, float(peak.value[0]), peak.basis[0])
+        return replace(peak.solution(0), point=point)
     if np.isfinite(peak.gradient).all() and np.isfinite(peak.value[0]):
         reached = best_of(problem, ascend(problem, point[None]))
         if reached.findings and reached.value < peak.value[0] + SAME_HEIGHT:
@@ -83,6 +98,8 @@ def judge(problem: Problem, point: Array) -> Solution:
 
 def maximize(problem: Problem, given: Array, seed: int) -> Solution:
     """Newton's method from a full or partial start, or from a search where there is none."""
+    if not problem.size:
+        return _nothing_to_fit(problem)
     if np.isnan(given).all():
         return _search(problem, seed)
     start = _single_start(problem, given, seed, searching=False)
@@ -91,19 +108,31 @@ def maximize(problem: Problem, given: Array, seed: int) -> Solution:
         found = _search(problem, seed)
         return replace(found, notes=(*found.notes, note))
     peaks = ascend(problem, _warmed_up(problem, start[None], seed))
-    if regular(problem, peaks, _ONE_SET)[0]:
-        return Solution(peaks.points[0], float(peaks.value[0]), peaks.basis[0])
+    easy = peaks.iterations[0] <= _EASY_CLIMB or problem.size > _LARGE_MODEL
+    if easy and regular(problem, peaks, _ONE_SET)[0]:
+        return peaks.solution(0)
     if not np.isfinite(peaks.gradient).all():
         return _search(problem, seed)
-    # A bold first step can land on a plateau that timid ones walk past.
-    timid = [ascend(problem, start[None], damping=damping) for damping in (1.0, 100.0)]
-    solution = best_of(problem, Peaks.join([peaks, *timid]))
-    if not solution.findings or problem.size > 64:
-        return solution
-    found = _search(problem, seed)
-    if _better(solution, found) is solution:
-        return solution
-    note = "The climb from the given start reached no regular maximum; a search found this one."
+    if problem.size > _LARGE_MODEL:
+        return best_of(problem, peaks)
+    # Bold steps over rough ground can land on a plateau, a lower peak, or a mirror image of the
+    # one meant. So climb timidly too, and among equals keep the peak nearest to the start.
+    timid = [ascend(problem, start[None], max_iterations=500, **style) for style in _TIMID]
+    peaks = Peaks.join([peaks, *timid])
+    change = np.abs(peaks.points - start) / (np.abs(peaks.points) + np.abs(start) + 1e-300)
+    peaks = peaks[np.argsort(np.where(np.isnan(given), 0, change).sum(axis=1), kind="stable")]
+    good = regular(problem, peaks, np.zeros(len(peaks.value), dtype=int))
+    slack = SAME_HEIGHT + NOISE_MARGIN * rounding(
+        problem, peaks.points[:1], _ONE_SET, peaks.value[:1]
+    )
+    if len(best := np.flatnonzero(good & (peaks.value > peaks.value.max() - slack))):
+        return peaks.solution(best[0])
+    found, peaks = _search(problem, seed), distinct(peaks)
+    if found.findings or found.value < peaks.value[0] + SAME_HEIGHT:
+        own = best_of(problem, peaks)
+        if _better(own, found) is own:
+            return own
+    note = "The climb from the given start reached no regular maximum; a search found this point."
     return replace(found, notes=(*found.notes, note))
 
 
@@ -112,7 +141,7 @@ def _better(first: Solution, second: Solution) -> Solution:
     if not second.trustworthy_value:
         return first
     margin = -SAME_HEIGHT if first.findings and not second.findings else SAME_HEIGHT
-    return second if not first.trustworthy_value or second.value > first.value + margin else first
+    return second if not first.trustworthy_value or second.height > first.height + margin else first
 
 
 def _single_start(

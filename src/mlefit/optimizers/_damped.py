@@ -52,13 +52,15 @@ def climb(
     max_iterations: int = MAX_ITERATIONS,
     tolerance: float = TOLERANCE,
     damping: float = 0.0,
+    caution: float = 0.1,
     leave_saddles: bool = True,
     initial: tuple[Array, Array, Array] | None = None,
 ) -> Climb:
     """Maximise from each point. No step moves a coordinate by more than `longest`.
 
     The Hessian is scaled to unit diagonal, its eigenvalues are replaced by their absolute values,
-    and the step is damped as in the Levenberg-Marquardt method.
+    and the step is damped as in the Levenberg-Marquardt method. The damping begins at `damping`,
+    and stays above `caution` times the most negative eigenvalue.
     """
     count, size = points.shape
     value, gradient, hessian = initial or evaluate(points, np.arange(count))
@@ -87,6 +89,7 @@ def climb(
         saddle = (eigenvalues[:, 0] < -1e-6) & (decrement < 1e-2) & leave_saddles
         if saddle.any():
             pull[saddle, 0] = np.copysign(np.sqrt(curvature[saddle, 0]), pull[saddle, 0])
+        dampings = np.maximum(dampings, -caution * eigenvalues[:, 0] * ~saddle)
         move = pull / (curvature + dampings[:, None])
         step = (vectors @ move[:, :, None])[:, :, 0] / scale * stretch[:, None]
         overshoot = np.maximum(np.abs(step / longest).max(axis=1), 1)

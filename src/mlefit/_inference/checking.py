@@ -1,0 +1,158 @@
+"""Does the model describe the data? Simulation, residuals and goodness of fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._base import Array, whole_number
+from mlefit._declare.model import Model, call_by_name
+from mlefit._display.report import Displayed, Report
+from mlefit._errors import DataError, ModelError, warn
+from mlefit._inference import resampling
+from mlefit._inference.row_rules import RowRule, required_rule
+from mlefit._problem.problem import Problem
+from mlefit._progress import progress_bar
+from mlefit._result.record import Record
+from mlefit.special import log1mexp
+
+
+def simulate(fit: Record, n: int | None, seed: int) -> dict[str, Array]:
+    """See `Fit.simulate`."""
+    problem, solution, _ = fit._live("Simulation")
+    rng = np.random.default_rng(whole_number(seed, "seed", 0))
+    most = max(resampling.MAX_SIMULATED_NUMBERS // resampling.numbers_per_set(problem, True), 1)
+    count = 1 if n is None else whole_number(n, "n", 1, most)
+    columns = resampling.model_draws(problem, solution.point, rng, "Simulation")(
+        count
+    ).table.columns
+    built = {name for design in problem.model.designs for name in design.outputs}
+    shape = (-1,) if n is None else (count, -1)
+    return {k: v.reshape(*shape, *v.shape[1:]) for k, v in columns.items() if k not in built}
+
+
+def log_tails(model: Model, values: Mapping[str, Any], y: Any) -> Any:
+    """The logs of P(Y <= y) and P(Y > y) in one row, from whichever rules the model has."""
+    at = {**values, model.response: jnp.where(jnp.isfinite(y), y, 1.0)}
+    rules = model.log_cdf, model.log_survival
+    below, above = (None if rule is None else call_by_name(rule, at) for rule in rules)
+    below = log1mexp(above) if below is None else below
+    above = log1mexp(below) if above is None else above
+    ends = jnp.where(y < 0, jnp.array([-jnp.inf, 0]), jnp.array([0, -jnp.inf]))
+    return jnp.where(jnp.isfinite(y), jnp.array([below, above]), ends)
+
+
+def interval_rule(problem: Problem, purpose: str) -> RowRule:
+    """The interval known to hold each row's response, and the log tails on both sides of it."""
+    model = problem.model
+    if model.joint or problem.table.columns[model.response].ndim != 1:
+        raise ModelError(f"{purpose} needs independent rows with one response each.")
+    if model.log_survival is None:
+        required_rule(model, "log_cdf", purpose)
+
+    def ends(values: dict[str, Any], _: Any) -> dict[str, Any]:
+        low = high = jnp.asarray(values[model.response], dtype=float)
+        if model.response_interval is not None:
+            low, high = call_by_name(model.response_interval, values)
+        # An atom at zero, as in a zero-inflated continuous model, belongs to the interval.
+        before = jnp.ceil(low) - 1 if model.discrete else jnp.where(low == 0, -1e-300, low)
+        tails = {
+            "before": log_tails(model, values, before),
+            "through": log_tails(model, values, high),
+        }
+        return {"low": low, "high": high, **tails}
+
+    return RowRule(problem, ends)
+
+
+def _uniform_tails(found: Mapping[str, Array], rng: np.random.Generator) -> Array:
+    """The logs of u and 1 - u, for u drawn evenly from the CDF's range over each interval."""
+    share = rng.random((len(found["low"]), 1))
+    return np.logaddexp(np.log(share) + found["before"], np.log1p(-share) + found["through"])
+
+
+def normal_scores(found: Mapping[str, Array], rng: np.random.Generator) -> Array:
+    """Quantile residuals, each from its nearer tail so that outliers keep their digits."""
+    from scipy.special import ndtri_exp  # slow to import
+
+    below, above = _uniform_tails(found, rng).T
+    return np.where(below < above, ndtri_exp(below), -ndtri_exp(above))
+
+
+def residuals(fit: Record, seed: int) -> Array:
+    """See `Fit.residuals`."""
+    problem, solution, _ = fit._live("Residuals")
+    problem.need_memory("Residuals")
+    found = interval_rule(problem, "A quantile residual")(solution.point, problem.table.columns)
+    return normal_scores(found, np.random.default_rng(whole_number(seed, "seed", 0)))
+
+
+@dataclass(frozen=True, repr=False)
+class GoodnessOfFit(Displayed):
+    """Statistics and bootstrap p-values, under "ks" and "ad"."""
+
+    statistics: Mapping[str, float]
+    p_values: Mapping[str, float]
+    n: int
+    n_failed: int
+
+    def _columns(self) -> dict[str, Any]:
+        tests = ["Kolmogorov-Smirnov", "Anderson-Darling"]
+        return {
+            "test": tests,
+            "statistic": [*self.statistics.values()],
+            "p_value": [*self.p_values.values()],
+        }
+
+    def _report(self) -> Report:
+        rows = [[name, f"{x:.4g}", f"{p:.3g}"] for name, x, p in zip(*self._columns().values())]
+        count = f"Parametric bootstrap: {self.n - self.n_failed:,} refits used, {self.n_failed:,} failed"
+        return Report("Goodness of fit", "", (), ["", "Statistic", "p-value"], rows, [count])
+
+
+def _distances(tails: Array) -> Array:
+    """Both statistics for data sets of log tails, of shape (sets, rows, 2)."""
+    n = tails.shape[1]
+    below, above = np.sort(tails, axis=1).transpose(2, 0, 1)
+    ranks, uniform = np.arange(1, n + 1), np.exp(below)
+    kolmogorov = np.maximum(ranks / n - uniform, uniform - (ranks - 1) / n).max(axis=1)
+    return np.c_[kolmogorov, -n - (below + above) @ (2 * ranks - 1) / n]
+
+
+def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> GoodnessOfFit:
+    """See `Fit.goodness_of_fit`."""
+    purpose = "A goodness-of-fit test"
+    problem, solution, _ = fit._live(purpose)
+    if not solution.trustworthy_value:
+        raise ModelError(f"{purpose} needs a fitted model. {fit.problems[0]}")
+    n = whole_number(n, "n", 1, resampling.MAX_REPLICATES)
+    rng = np.random.default_rng(whole_number(seed, "seed", 0))
+    rule, table = interval_rule(problem, purpose), resampling.unweighted(problem, purpose)
+    draw = resampling.model_draws(problem, solution.point, rng, purpose)
+    observed = _distances(_uniform_tails(rule(solution.point, table.columns), rng)[None])[0]
+
+    size, used, exceeding = resampling.numbers_per_set(problem, True), 0, np.zeros(2)
+    start = solution.point if solution.inland is None else solution.inland
+    with progress_bar(progress, "Goodness of fit", "fits", n) as advance:
+        for batch, solutions, _ in resampling.refits(draw, size, start, n, advance):
+            # A limiting model, such as a t that has become normal, still has a CDF to test.
+            good = [
+                k not in solutions.errors and solutions[k].trustworthy_value
+                for k in range(batch.n_sets)
+            ]
+            points = np.where(np.array(good)[:, None], solutions.points, start).repeat(
+                len(table), axis=0
+            )
+            tails = _uniform_tails(rule(points, batch.table.columns), rng)
+            exceeding += (_distances(tails.reshape(batch.n_sets, -1, 2))[good] >= observed).sum(
+                axis=0
+            )
+            used += sum(good)
+    if not used:
+        raise DataError(f"All {n:,} refits failed, so there is no p-value. Simplify the model.")
+    if used < n:
+        warn(f"{n - used:,} of {n:,} refits failed; the p-values leave those out.")
+    named = [dict(zip(("ks", "ad"), x.tolist())) for x in (observed, (exceeding + 1) / (used + 1))]
+    return GoodnessOfFit(named[0], named[1], n, n - used)

@@ -1,0 +1,224 @@
+"""Quantities that can be profiled, and the maximum of the likelihood when they are pinned."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._declare.constraints import free_slope, from_free, to_free
+from mlefit._problem.problem import Derivatives, Problem
+from mlefit._problem.reuse import compiled
+from mlefit._result.record import Record, row_lengths
+from mlefit._solve.ascent import ascend
+from mlefit._solve.objective import polish
+from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH
+
+_STIFFNESS = 1e4  # of a penalty, relative to the likelihood's own curvature
+_ITERATIONS = 300
+
+
+@dataclass(frozen=True)
+class Quantities:
+    """Numbers that depend on the parameters. They are profiled on the scale of `to_free`."""
+
+    labels: Sequence[str]
+    values: Array
+    low: Array
+    high: Array
+    coordinates: Array  # the free coordinate that each one is, or -1
+    function: Callable[[Any], Any]  # traced, from the natural entries to all the quantities
+
+    @classmethod
+    def entries_of(cls, fit: Record) -> "Quantities":
+        layout, entries = fit._live("A profile").problem.layout, fit._entries
+        coordinates = np.full(len(entries.labels), -1)
+        coordinates[layout.owners[layout.owners >= 0]] = np.flatnonzero(layout.owners >= 0)
+        return cls(entries.labels, fit._values, entries.low, entries.high, coordinates, jnp.asarray)
+
+
+class Pinning:
+    """Maximises a fit's likelihood with groups of quantities held at chosen values.
+
+    A quantity that is a coordinate is simply held. Any other is held by a stiff penalty, whose
+    maximum lies on the profile exactly and so close to the target that its slope bridges the rest.
+    """
+
+    def __init__(self, fit: Record, quantities: Quantities, groups: Array) -> None:
+        source = fit._live("A profile")
+        self.problem, self.solution, self.layout = (
+            source.problem,
+            source.solution,
+            source.problem.layout,
+        )
+        self.groups, self.coordinates = groups, quantities.coordinates[groups]
+        self.low, self.high = quantities.low[groups], quantities.high[groups]
+        self.bounded = np.isfinite(self.low) | np.isfinite(self.high)
+        self.penalized = self.coordinates < 0
+        point, basis = self.solution.point, self.solution.basis
+
+        # The natural value may have rounded onto its bound, which a coordinate never does.
+        self.center = to_free(quantities.values[groups], self.low, self.high)
+        self.center = np.where(np.isinf(self.center), 36 * np.sign(self.center), self.center)
+        self.center = np.where(self.penalized, self.center, point[self.coordinates])
+        self.gradients = np.eye(len(point))[self.coordinates]
+        if self.penalized.any():
+            self._program = _compile(self.problem, quantities.function)
+        for at in map(tuple, np.argwhere(self.penalized)):
+            slope = free_slope(self.center[at], self.low[at], self.high[at])
+            self.gradients[at] = self.evaluate(point, groups[at])[1] / slope
+        self.roots = self.gradients @ basis
+
+        # A quantity that leans on a held coordinate has no error of its own to set a first step.
+        held = ~basis.any(axis=1)
+        reach = np.where(self.layout.logarithmic, 1, 0.1 * np.abs(point) + 1e-6) * held
+        reach = (
+            reach
+            if self.solution.units is None
+            else np.where(held & (self.solution.units > 0), self.solution.units, reach)
+        )
+        self.errors = np.hypot(row_lengths(self.roots), row_lengths(self.gradients * reach))
+        self.errors = np.where(self.bounded, np.fmin(self.errors, 1), self.errors)
+        kinds = {finding.kind for finding in self.solution.findings}
+        self.drifts = bool(kinds & {AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED})
+        self.kinked = held if NOT_SMOOTH in kinds else np.zeros_like(held)
+        self.inland = point if self.solution.inland is None else self.solution.inland
+        self.stranded = self.inland != point
+        self.units = row_lengths(basis) + reach
+        self.spread = basis @ basis.T + np.diag(reach**2)
+
+    def tangents(self, items: Array, directions: Array) -> Array:
+        """The move in the coordinates that changes each group by `directions` at least cost."""
+        lean = self.gradients[items] @ self.spread
+        scale = self.errors[items]
+        gram = lean @ self.gradients[items].mT / scale[:, :, None] / scale[:, None, :]
+        weights = np.linalg.pinv(np.nan_to_num(gram)) @ (directions / scale)[:, :, None]
+        return (weights / scale[:, :, None] * lean).sum(axis=1)
+
+    def evaluate(self, point: Array, index: int) -> tuple[float, Array, Array]:
+        """A quantity with its gradient and Hessian."""
+        size, flat = len(point), np.asarray(self._program(point, self.layout.fixed, index))
+        return flat[0], flat[1 : size + 1], flat[size + 1 :].reshape(size, size)
+
+    def maximize(self, items: Array, targets: Array, guesses: Sequence[Array]) -> "Pinned":
+        """The profile of each group in `items` at its targets, from the best of its guesses."""
+        held = np.zeros((len(items), self.problem.size), dtype=bool)
+        rows, columns = np.nonzero(~self.penalized[items])
+        coordinates = self.coordinates[items][rows, columns]
+        held[rows, coordinates] = True
+        starts = np.array(guesses)
+        starts[:, rows, coordinates] = targets[rows, columns]
+        landscape, jobs = _Penalized(self, items, targets), np.arange(len(items))
+        best = np.argmax([landscape.values(start, jobs) for start in starts], axis=0)
+        peaks = ascend(landscape, starts[best, jobs], jobs, held, _ITERATIONS, tolerance=1e-6)
+        if self.stranded.any():
+            # A coordinate that has run off to an edge has no slope to come back by when needed.
+            inland = np.where(self.stranded & ~held, self.inland, peaks.points)
+            again = ascend(landscape, inland, jobs, held, _ITERATIONS, tolerance=1e-6)
+            better = again.value > peaks.value + 1e-4
+            peaks[better] = again[better]
+        points = peaks.points
+        rough = (self.kinked & ~held).any(axis=1) & np.isfinite(peaks.value)
+        for job in np.flatnonzero(rough):
+            alone = _Penalized(self, items[[job]], targets[[job]])
+            pivots = np.flatnonzero(self.kinked & ~held[job])
+            points[job] = polish(alone, points[job], self.units * ~held[job], pivots)
+
+        value, gradient = landscape.derivatives(points, jobs)[:2]
+        reached, misses = landscape.misses(points, jobs)
+        # The penalty took off half of the first-order step from the point reached to the target.
+        value = value - _STIFFNESS / 2 * (misses**2).sum(axis=1)
+        slopes = (
+            _STIFFNESS
+            * misses
+            / landscape.scales
+            * free_slope(targets, self.low[items], self.high[items])
+        )
+        slopes[rows, columns] = gradient[rows, coordinates]
+        unreachable = ~(np.abs(misses) < 0.05).all(axis=1)
+        stuck = (np.abs(misses) > 3e-3).any(axis=1)
+        settled = rough | ~(peaks.distance > 0.03) | ~np.isfinite(value)
+        return Pinned(
+            points, np.where(unreachable, -np.inf, value), slopes, reached, stuck, settled
+        )
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """Points on profiles."""
+
+    points: Array
+    value: Array
+    slopes: Array  # of the profile in each quantity
+    reached: Array  # the quantities' natural values
+    stuck: Array  # short of the target, at the end of a quantity's range
+    settled: Array  # whether the climb converged
+
+
+def _compile(problem: Problem, function: Callable[[Any], Any]) -> Callable[..., Any]:
+    layout = problem.layout
+
+    def with_derivatives(quantities: Callable[..., Any]) -> Callable[..., Any]:
+        def run(point: Any, fixed: Any, index: Any) -> Any:
+            def one(at: Any) -> Any:
+                return quantities(at, fixed)[index]
+
+            gradient = jax.jacfwd(one)
+            return jnp.r_[one(point), gradient(point), jax.jacfwd(gradient)(point).ravel()]
+
+        return run
+
+    arguments = np.zeros(problem.size), layout.fixed
+    return compiled("profile", lambda *a: function(layout.traced(*a)), arguments, with_derivatives)
+
+
+class _Penalized:
+    """The log-likelihood less a penalty for missing targets. `sets` says which job's."""
+
+    def __init__(self, pinning: Pinning, items: Array, targets: Array) -> None:
+        self.pinning, self.problem, self.layout = pinning, pinning.problem, pinning.layout
+        self.groups, self.penalized = pinning.groups[items], pinning.penalized[items]
+        ends = pinning.low[items], pinning.high[items]
+        self.targets = from_free(targets, *ends)
+        travelled = np.where(pinning.bounded[items], 0, np.abs(targets - pinning.center[items]) / 4)
+        self.scales = np.maximum(pinning.errors[items], travelled) * free_slope(targets, *ends)
+        self.scales = np.maximum(self.scales, 1e-9 * np.abs(self.targets))
+
+    def _terms(self, points: Array, jobs: Array) -> Any:
+        for row, column in np.argwhere(self.penalized[jobs]):
+            at = jobs[row], column
+            value, gradient, hessian = self.pinning.evaluate(points[row], self.groups[at])
+            scale = self.scales[at]
+            yield row, column, (value - self.targets[at]) / scale, gradient / scale, hessian / scale
+
+    def misses(self, points: Array, jobs: Array) -> tuple[Array, Array]:
+        """The quantities' values, and how far they are from their targets in their own scales."""
+        misses = np.zeros((len(jobs), self.groups.shape[1]))
+        for row, column, miss, _, _ in self._terms(points, jobs):
+            misses[row, column] = miss
+        return self.targets[jobs] + misses * self.scales[jobs], misses
+
+    def values(self, points: Array, sets: Array | None = None) -> Array:
+        misses = self.misses(points, np.zeros(len(points), dtype=int) if sets is None else sets)[1]
+        values = self.problem.values(points) - _STIFFNESS / 2 * (misses**2).sum(axis=1)
+        return np.where(np.isnan(values), -np.inf, values)
+
+    def gradients(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
+        return self.derivatives(points, sets)[:2]
+
+    def derivatives(
+        self, points: Array, sets: Array | None = None, basis: Array | None = None
+    ) -> Derivatives:
+        found = self.problem.derivatives(points, None, basis)
+        jobs = np.zeros(len(points), dtype=int) if sets is None else sets
+        for row, _, miss, gradient, hessian in self._terms(points, jobs):
+            if basis is not None:
+                gradient, hessian = gradient @ basis[row], basis[row].T @ hessian @ basis[row]
+            found.value[row] -= _STIFFNESS / 2 * miss**2
+            found.gradient[row] -= _STIFFNESS * miss * gradient
+            found.hessian[row] -= _STIFFNESS * (np.outer(gradient, gradient) + miss * hessian)
+        found.value[np.isnan(found.value)] = -np.inf
+        return found

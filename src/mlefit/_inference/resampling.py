@@ -1,0 +1,136 @@
+"""New data sets for a fit: its rows or clusters drawn again, or draws from its model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._data.table import Table
+from mlefit._declare.model import call_by_name
+from mlefit._errors import DataError, ModelError
+from mlefit._inference.row_rules import RowRule, required_rule
+from mlefit._problem.problem import Problem
+from mlefit._solve.batch import Solutions, resolve
+from mlefit._solve.solution import AT_BOUND, NOT_CONVERGED, NOT_SMOOTH
+
+MAX_REPLICATES = 1_000_000
+MAX_SIMULATED_NUMBERS = 500_000_000
+_BATCH_NUMBERS = 2**21
+
+Draw = Callable[[int], Problem]  # gives that many new data sets as one problem
+
+
+def _whole_frequencies(table: Table, purpose: str) -> Array:
+    assert table.weights is not None
+    if (table.weights % 1).any():
+        raise DataError(
+            f"{purpose} treats a weight as a count of rows, but some are not whole numbers. "
+            "For survey weights, use sampling_weights=."
+        )
+    return table.weights.astype(int)
+
+
+def unweighted(problem: Problem, purpose: str) -> Table:
+    """The table with each row repeated by its frequency."""
+    problem.need_memory(purpose)
+    table = problem.table
+    if table.sampling:
+        raise ModelError(f"{purpose} is not defined under sampling weights. Fit without them.")
+    if table.weights is None:
+        return table
+    if problem.n_observations > MAX_SIMULATED_NUMBERS / 50:
+        raise DataError(
+            f"{purpose} repeats each row by its weight, and is limited to "
+            f"{MAX_SIMULATED_NUMBERS // 50:,} rows that way; these make {problem.n_observations:,}."
+        )
+    rows = np.repeat(np.arange(len(table)), _whole_frequencies(table, purpose))
+    return replace(table.take(rows), weights=None)
+
+
+def row_draws(problem: Problem, rng: np.random.Generator, by_cluster: bool) -> Draw:
+    """Resample with replacement. A row drawn several times appears once, with a weight."""
+    table = problem.table
+    if problem.model.joint:
+        raise ModelError(
+            "A joint model's rows are not independent, so they cannot be resampled. Attach a "
+            'sampler and use kind="parametric".'
+        )
+    weights = np.ones(len(table)) if table.weights is None else table.weights
+    units = np.unique(table.groups, return_inverse=True)[1] if by_cluster else np.arange(len(table))  # type: ignore[arg-type]
+    frequencies = np.ones(units.max() + 1, dtype=int)
+    if not by_cluster and table.weights is not None and not table.sampling:
+        frequencies, weights = _whole_frequencies(table, "The bootstrap"), np.ones(len(table))
+
+    def draw(count: int) -> Problem:
+        total = frequencies.sum()
+        counts = rng.multinomial(total, frequencies / total, count)[:, units]
+        sets, rows = np.nonzero(counts)
+        drawn = replace(table.take(rows), weights=counts[sets, rows] * weights[rows])
+        return problem.on(drawn, np.bincount(sets, minlength=count))
+
+    return draw
+
+
+def model_draws(problem: Problem, point: Array, rng: np.random.Generator, purpose: str) -> Draw:
+    """Simulate the response from the model at a point, keeping the other columns."""
+    model, table = problem.model, unweighted(problem, purpose)
+    sampler = required_rule(model, "sampler", purpose)
+
+    def sample(values: dict[str, Any], bits: Any) -> Mapping[str, Any]:
+        drawn = call_by_name(sampler, values, jax.random.wrap_key_data(bits, impl="threefry2x32"))
+        return drawn if isinstance(drawn, Mapping) else {model.response: drawn}
+
+    rule = RowRule(problem, sample, np.zeros(2, dtype=np.uint32))
+    for name, shape in rule.shapes.items():
+        wanted = (
+            table.columns[name].shape[0 if model.joint else 1 :] if name in table.columns else None
+        )
+        if shape != wanted:
+            raise ModelError(
+                f"The sampler of {model.name} draws {name!r} with shape {shape}, but "
+                + ("the model has no such column." if wanted is None else f"it must be {wanted}.")
+            )
+
+    def draw(count: int) -> Problem:
+        copies = table.take(np.tile(np.arange(len(table)), count))
+        units = count if model.joint else len(copies)
+        shaped = {k: v.reshape(count, -1, *v.shape[1:]) for k, v in copies.columns.items()}
+        bits = rng.integers(2**32, size=(units, 2), dtype=np.uint32)
+        drawn = rule(point, shaped if model.joint else copies.columns, bits)
+        drawn = {name: values.reshape(copies.columns[name].shape) for name, values in drawn.items()}
+        if any(np.isnan(values).any() for values in drawn.values()):
+            raise ModelError(f"The sampler of {model.name} gives NaN at the estimates. Check it.")
+        return problem.on(
+            replace(copies, columns={**copies.columns, **drawn}), np.full(count, len(table))
+        )
+
+    return draw
+
+
+def numbers_per_set(problem: Problem, repeated: bool) -> int:
+    """The size of one new data set, in which rows may be `repeated` by their weights."""
+    rows = max(problem.n_rows, int(problem.n_observations) * repeated)
+    return rows * sum(values[:1].size for values in problem.table.columns.values())
+
+
+def refits(
+    draw: Draw, size: int, start: Array, count: int, advance: Callable[..., object]
+) -> Iterator[tuple[Problem, Solutions, list[str]]]:
+    """Batches of `count` new data sets of `size` numbers each, their fits, and why any failed.
+
+    A maximum at a bound or on a kink is an estimate all the same, so it is no failure.
+    """
+    step = int(np.clip(_BATCH_NUMBERS // (size + 8 * len(start) ** 2), 1, 2000))
+    for done in range(0, count, step):
+        batch = draw(min(step, count - done))
+        solutions = resolve(batch, start, advance)
+        failures = [""] * batch.n_sets
+        for index in solutions.errors:
+            failures[index] = NOT_CONVERGED
+        for index, solution in solutions.special.items():
+            kinds = (f.kind for f in solution.findings if f.kind not in (AT_BOUND, NOT_SMOOTH))
+            failures[index] = next(kinds, "")
+        yield batch, solutions, failures
