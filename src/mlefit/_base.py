@@ -20,6 +20,11 @@ MAX_GRID_POINTS = 4_000_000
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+# The fused reductions of JAX 0.10 get some long sums wrong, as of log1p(x) + log1p(-x).
+_COMPILER_OPTIONS = (
+    {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 12) else None
+)
+
 jax.config.update("jax_enable_x64", True)
 
 
@@ -35,6 +40,11 @@ def double_precision(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*args, **kwargs)
 
     return scoped
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a program that no other compiled program calls."""
+    return jax.jit(function, compiler_options=_COMPILER_OPTIONS)
 
 
 def read_only(array: Array) -> Array:

@@ -117,10 +117,11 @@ def _read_series(name: str, series: nw.Series[Any], dates_as_text: bool) -> Colu
     if dtype not in (nw.Categorical, nw.Enum):
         return _read_objects(name, items, dates_as_text)
     text = np.array([None if _is_missing(item) else str(item) for item in items], dtype=object)
-    # A plain polars categorical has no order of its own, and shares codes between columns.
-    if dtype == nw.Categorical and series.implementation.is_polars():
-        return Column(text, "text")
-    return Column(text, "text", tuple(str(level) for level in series.cat.get_categories()))
+    # Only pandas' categoricals and polars' enums give their levels an order of their own.
+    levels = dtype.categories if isinstance(dtype, nw.Enum) else None
+    if series.implementation.is_pandas_like():
+        levels = series.to_native().cat.categories
+    return Column(text, "text", None if levels is None else tuple(map(str, levels)))
 
 
 def _read_frame(name: str, frame: nw.DataFrame[Any]) -> Column:

@@ -59,7 +59,7 @@ class Model:
             response; the ends are equal in an exact row. The CDF, survival function and
             quantiles of a censored model describe the response before censoring.
         uncensored: the model beneath the censoring, with the same parameters and response.
-        response: the column that those rules describe; by default the first.
+        response: the column that those rules describe; by default `y`, or else the first.
         discrete: whether the response takes whole numbers only.
         infinite_columns: columns in which an infinity is meant, such as an open interval's end.
     """
@@ -88,7 +88,7 @@ class Model:
 
     def __post_init__(self) -> None:
         if not self.response and self.columns:
-            object.__setattr__(self, "response", self.columns[0])
+            object.__setattr__(self, "response", "y" if "y" in self.columns else self.columns[0])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.log_density(*args, **kwargs)

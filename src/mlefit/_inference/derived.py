@@ -28,7 +28,7 @@ class Formula:
     """A user's function of the estimates dict, frozen as a program of the flat entries."""
 
     entries: Entries  # of its result
-    program: Callable[[Any], Any]  # its first column is the result, the rest its Jacobian
+    program: Any  # its first column is the result, the rest its Jacobian
 
     @classmethod
     def of(cls, function: Any, parameters: Entries, values: Array) -> "Formula":
@@ -160,7 +160,11 @@ class Derived(Displayed):
         coordinates = np.full(len(self._values), -1)
         ends = entries.low, entries.high
         return Quantities(
-            entries.labels, self._values, *ends, coordinates, lambda at: formula.program(at)[:, 0]
+            entries.labels,
+            self._values,
+            *ends,
+            coordinates,
+            lambda at: formula.program.__wrapped__(at)[:, 0],
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

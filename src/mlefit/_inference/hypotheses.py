@@ -156,7 +156,7 @@ def score_test(restricted: Record) -> Test:
         raise ModelError("A score test needs a fit in which fixed= states the null hypothesis.")
     cautions = _on_edge(_fixed_on_edge(restricted), df) + _irregular(restricted)
     if np.isnan(layout.free(restricted._values)).any():
-        if (layout.owners < 0).any():
+        if layout.coupled:
             raise ModelError("The null is on the edge of a joint constraint. Use ml.lr_test.")
         layout = layout.unconstrained()
     full, point = problem.with_layout(layout), layout.free(restricted._values)

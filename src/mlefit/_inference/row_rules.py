@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from mlefit._base import Array
+from mlefit._base import Array, jit
 from mlefit._declare.model import Model
 from mlefit._errors import ModelError
 from mlefit._problem import jaxprs
@@ -80,9 +80,7 @@ class RowRule:
             return jnp.column_stack([value, jax.jacfwd(frozen)(*arguments)]) if slopes else value
 
         axes = (0, None, *[0] * (1 + len(row)))
-        self._program = remembered(
-            key and ("rows", slopes, key), lambda: jax.jit(jax.vmap(run, axes))
-        )
+        self._program = remembered(key and ("rows", slopes, key), lambda: jit(jax.vmap(run, axes)))
 
     def flat(self, points: Array, columns: Mapping[str, Array], extra: Any = 0.0) -> Array:
         """The raveled results. `points` and `extra` have a row for each row, or one for all."""

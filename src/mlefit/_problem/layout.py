@@ -110,6 +110,11 @@ class Layout:
         return owners
 
     @cached_property
+    def coupled(self) -> bool:
+        """Whether some constraint ties entries together."""
+        return not all(piece.elementwise for piece in self.pieces)
+
+    @cached_property
     def logarithmic(self) -> Array:
         """Coordinates known to be logs or logits, for which a step of one is a sizeable one."""
         marks = np.zeros(self.size, dtype=bool)
@@ -142,7 +147,7 @@ class Layout:
 
     def natural(self, points: Array) -> Array:
         """The flat entries at each point."""
-        if (self.owners < 0).any():
+        if self.coupled:
             return self._each(points)[0]
         flat = np.broadcast_to(self.fixed, (*points.shape[:-1], len(self.fixed))).copy()
         flat[..., self.owners] = from_free(points, *self._limits)
@@ -150,7 +155,7 @@ class Layout:
 
     def push(self, points: Array, directions: Array) -> Array:
         """The change in the entries along each column of `directions`."""
-        if (self.owners < 0).any():
+        if self.coupled:
             return self._each(points)[1] @ directions
         moved = np.zeros((*points.shape[:-1], len(self.fixed), directions.shape[-1]))
         moved[..., self.owners, :] = free_slope(points, *self._limits)[..., None] * directions

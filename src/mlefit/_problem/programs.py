@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from mlefit._base import jit
 from mlefit._problem.jaxprs import Jaxpr
 
 Function = Callable[..., Any]
@@ -68,9 +69,7 @@ class Density:
                 return self._run(task, packed, columns, weights)
 
             axes = {"points": (0, None, None), "tiles": 0}
-            self._programs[task, batched] = jax.jit(
-                jax.vmap(run, axes[batched]) if batched else run
-            )
+            self._programs[task, batched] = jit(jax.vmap(run, axes[batched]) if batched else run)
         return self._programs[task, batched]
 
     def inputs(self, point: Any, fixed: Any) -> list[Any]:

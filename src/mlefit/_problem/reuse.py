@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
+from mlefit._base import jit
 from mlefit._problem import jaxprs
 from mlefit._problem.fingerprint import array_key, fingerprint
 from mlefit._problem.jaxprs import Equation, Jaxpr
@@ -79,10 +80,13 @@ def compiled(
     arguments: Sequence[Any],
     transform: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function,
 ) -> Callable[..., Any]:
-    """A jitted `transform` of a function that returns one array, as that function is now."""
+    """A jitted `transform` of a function that returns one array, as that function is now.
+
+    Other programs call its `__wrapped__`.
+    """
     frozen, key = snapshot(function, *arguments)
     return remembered(
-        key and (purpose, key), lambda: jax.jit(transform(lambda *a: jaxpr_as_fun(frozen)(*a)[0]))
+        key and (purpose, key), lambda: jit(transform(lambda *a: jaxpr_as_fun(frozen)(*a)[0]))
     )
 
 

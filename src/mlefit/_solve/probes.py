@@ -63,8 +63,11 @@ def converged(peaks: Peaks, noise: Array) -> Array:
 def _passes_at_a_glance(problem: Problem, peaks: Peaks, sets: Array) -> Array:
     """Two evaluations settle most fits: one bad direction spoils a blend of them all."""
     size = problem.size
-    blend = np.where(np.arange(size) % 3 == 1, -1.0, 1.0) / np.sqrt(size)
-    moves, slope = peaks.basis @ blend, peaks.slope @ blend
+    # Mix the coordinates in uneven shares: equal shares of two eigenvectors can cancel one.
+    shares = (1 + 0.3 * np.sin(np.arange(size) * 2.4 + 1)) * (-1.0) ** np.arange(size)
+    blend = ((shares * peaks.scale)[:, None] @ peaks.basis)[:, 0] * np.sqrt(peaks.strength)
+    blend /= np.sqrt((blend**2).sum(axis=1, keepdims=True))
+    moves, slope = (peaks.basis @ blend[:, :, None])[:, :, 0], (peaks.slope * blend).sum(axis=1)
     drops = _relative_drops(
         problem, peaks.points, sets, peaks.value, moves, slope, np.ones(len(sets))
     )

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
-from mlefit._base import Array
+from mlefit._base import Array, jit
 from mlefit.optimizers._objective import Objective
 
 _PATIENCE = 500  # steps without a new best point
@@ -29,14 +28,14 @@ class Optax:
 
         transformation = optax.with_extra_args_support(self.transformation)
 
-        @jax.jit
+        @jit
         def step(point: Any, state: Any, value: Any, gradient: Any) -> tuple[Any, Any]:
             updates, state = transformation.update(
                 gradient, state, point, value=value, grad=gradient, value_fn=objective
             )
             return optax.apply_updates(point, updates), state
 
-        point, state = start, jax.jit(transformation.init)(start)
+        point, state = start, jit(transformation.init)(start)
         best, lowest, best_iteration = start, np.inf, 0
         for iteration in range(self.max_iterations):
             value, gradient = objective.value_and_gradient(point)
