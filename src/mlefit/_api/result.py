@@ -1,6 +1,6 @@
 """The result of a fit, and the way in to everything that can be done with it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,11 +10,12 @@ from mlefit._display import plots
 from mlefit._display.report import Displayed, Report
 from mlefit._display.summary import summarize
 from mlefit._errors import ModelError
-from mlefit._inference import checking, hypotheses, prediction, profiles
+from mlefit._inference import checking, contours, hypotheses, prediction, profiles
 from mlefit._inference.bootstrap import Bootstrap, bootstrap
 from mlefit._inference.derived import Derived, checked_method
 from mlefit._inference.intervals import Intervals
 from mlefit._inference.panel import panel
+from mlefit._inference.profiling import profile_intervals
 from mlefit._inference.quantities import Quantities
 from mlefit._result import storage
 from mlefit._result.covariance import choose_estimator
@@ -47,11 +48,11 @@ class Fit(Record, Displayed):
         progress: bool | None = None,
     ) -> Intervals:
         """Intervals by "wald" or "profile", for the names or labels in `parameters` or for all."""
-        entries = self._entries
-        keys = [parameters] if isinstance(parameters, str) else parameters or entries.shapes
-        shown = sorted({entry for key in keys for entry in entries.find(key)})
+        if isinstance(level, str):
+            raise ModelError(f"The first argument is the level. Write method={level!r}.")
+        entries, shown = self._entries, self._entries_named(parameters)
         if checked_method(method, "wald", "profile") == "profile":
-            return profiles.profile_intervals(self, shown, level, progress)
+            return profile_intervals(self, shown, level, progress)
         ends = np.transpose(self._wald(level))
         return Intervals(entries, self._values, ends, shown, level, f"Wald, {self._estimator}")
 
@@ -61,9 +62,8 @@ class Fit(Record, Displayed):
     ) -> profiles.Profile:
         """The profile likelihood of a scalar parameter, or of an entry such as "beta[2]"."""
         entry = self._free_entry(name)
-        return profiles.profile_curve(
-            self, Quantities.entries_of(self), entry, level, points, progress
-        )
+        quantities = Quantities.entries_of(self)
+        return profiles.profile_curve(self, quantities, entry, level, points, progress)
 
     @double_precision
     def contour(
@@ -74,10 +74,10 @@ class Fit(Record, Displayed):
         *,
         points: int = 60,
         progress: bool | None = None,
-    ) -> profiles.Contour:
+    ) -> contours.Contour:
         """Joint confidence regions for two entries, with the others maximised out."""
         pair = self._free_entry(a), self._free_entry(b)
-        return profiles.profile_regions(self, pair, levels, points, progress)
+        return contours.profile_regions(self, pair, levels, points, progress)
 
     @double_precision
     def derive(self, function: Callable[[dict[str, Any]], Any]) -> Derived:
@@ -175,7 +175,21 @@ class Fit(Record, Displayed):
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
+    def _entries_named(self, parameters: Any) -> list[int]:
+        if parameters is None:
+            return list(range(len(self._values)))
+        several = isinstance(parameters, Iterable) and not isinstance(parameters, str)
+        keys = list(parameters) if several else [parameters]
+        if not keys or not all(isinstance(key, str) for key in keys):
+            raise ModelError(
+                f"parameters must be a name or a list of names, such as {self.labels[0]!r}; "
+                f"got {parameters!r}."
+            )
+        return sorted({entry for key in keys for entry in self._entries.find(key)})
+
     def _free_entry(self, name: str) -> int:
+        if not isinstance(name, str):
+            raise ModelError(f"Expected one name, such as {self.labels[0]!r}; got {name!r}.")
         entry = self._entries.find_one(name)
         if self._errors[entry] == 0:
             raise ModelError(f"{name!r} is fixed, so it has no profile. Fit with it free.")
@@ -191,6 +205,5 @@ class Fit(Record, Displayed):
 
     def _columns(self) -> dict[str, Any]:
         names = ("parameter", "estimate", "standard_error", "low", "high", "fixed")
-        return dict(
-            zip(names, (self.labels, self._values, self._errors, *self._wald(0.95), self._fixed))
-        )
+        columns = self.labels, self._values, self._errors, *self._wald(0.95), self._fixed
+        return dict(zip(names, columns))

@@ -1,8 +1,7 @@
 """Plots of likelihoods, on matplotlib."""
 
 from collections.abc import Mapping, Sequence
-from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def _label(ax: Any, x: str, y: str) -> None:
+def label_axes(ax: Any, x: str, y: str) -> None:
     ax.set(xlabel=literal(x), ylabel=literal(y))
 
 
@@ -35,7 +34,7 @@ def curve(ax: Any, name: str, x: Array, loglik: Array, peak: tuple[float, float]
     if peak:
         ax.plot(*peak, "r+", markersize=12, label=f"maximum at {peak[0]:.5g}")
         ax.legend()
-    _label(ax, name, "log-likelihood")
+    label_axes(ax, name, "log-likelihood")
     return ax
 
 
@@ -68,7 +67,7 @@ def surface(ax: Any, grids: Mapping[str, Array], loglik: Array, filled: bool) ->
         ax.clabel(drawn, levels[:-2], fmt=f"%.{digits}f", fontsize=8)
     i, j = np.argwhere(loglik == top)[0]
     ax.plot(x[i], y[j], "r+", markersize=12, label=f"maximum {top:.6g} at ({x[i]:g}, {y[j]:g})")
-    _label(ax, x_name, y_name)
+    label_axes(ax, x_name, y_name)
     ax.legend(loc="upper right")
     return ax
 
@@ -81,7 +80,7 @@ def regions(
     for level, points in outlines.items():
         ax.plot(*np.r_[points, points[:1]].T, label=f"{100 * level:g}% region")
     ax.plot(*center, "r+", markersize=12, label="estimate")
-    _label(ax, *names)
+    label_axes(ax, *names)
     ax.legend()
     return ax
 
@@ -95,56 +94,3 @@ def intervals(ax: Any, labels: Sequence[str], values: Array, low: Array, high: A
     ax.set_yticks(rows, [literal(label) for label in labels])
     ax.set(xlabel="estimate and 95% interval", ylim=(len(labels) - 0.5, -0.5))
     return ax
-
-
-class Observed(NamedTuple):
-    """The data's own distribution, and their quantile residuals."""
-
-    places: Array
-    masses: Array
-    located: Array  # whether a mass is known to lie at its place, and not beyond it
-    residuals: Array
-    censored: bool
-
-
-def panel(title: str, name: str, discrete: bool, data: Observed, edges: Array, cdf: Array) -> Any:
-    """The fitted distribution, given as its CDF at `edges`, beside the data."""
-    figure, grid = pyplot().subplots(2, 2, figsize=(9, 7), layout="constrained")
-    density, cumulative, quantiles, probabilities = grid.flat
-    figure.suptitle(literal(title))
-    source = "data, allowing for censoring" if data.censored else "data"
-    places, masses = data.places[data.located], data.masses[data.located]
-    if discrete:
-        density.hist(places, edges + 0.5, weights=masses, color="0.8", rwidth=0.8, label=source)
-        density.plot((edges[1:] + edges[:-1] + 1) / 2, np.diff(cdf), "o", markersize=4, label="fit")
-    else:
-        bins = np.linspace(
-            edges[0], edges[-1], int(np.clip(np.sqrt(len(data.residuals)), 5, 50)) + 1
-        )
-        density.hist(places, bins, weights=masses / (bins[1] - bins[0]), color="0.8", label=source)
-        density.plot((edges[1:] + edges[:-1]) / 2, np.diff(cdf) / np.diff(edges), label="fit")
-    _label(density, name, "probability" if discrete else "density")
-
-    finite = np.isfinite(data.places)
-    steps = (
-        np.r_[edges[0], data.places[finite], edges[-1]],
-        np.cumsum(np.r_[0, data.masses[finite], 0]),
-    )
-    cumulative.step(*steps, where="post", color="0.4", label=source)
-    cumulative.plot(edges, cdf, drawstyle="steps-post" if discrete else "default", label="fit")
-    _label(cumulative, name, "cumulative probability")
-
-    normal, ordered = NormalDist(), np.sort(data.residuals)
-    even = (np.arange(len(ordered)) + 0.5) / len(ordered)
-    randomised = "randomised " if discrete or data.censored else ""
-    quantiles.plot([normal.inv_cdf(p) for p in even], ordered, ".")
-    _label(quantiles, "normal quantile", f"{randomised}quantile residual")
-    probabilities.plot(even, [normal.cdf(residual) for residual in ordered], ".")
-    _label(probabilities, "uniform quantile", f"{randomised}fitted probability")
-    for ax, heading in zip(grid.flat, ("Density", "CDF", "Q-Q", "P-P")):
-        ax.set_title(heading)
-    for ax in (density, cumulative):
-        ax.legend()
-    for ax in (quantiles, probabilities):
-        ax.axline((0, 0), slope=1, color="0.4", linewidth=1)
-    return figure

@@ -5,12 +5,17 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import pairwise
 from typing import Any
 
 from mlefit._errors import import_extra
 
 WIDTH = 80
 _MOST_ROWS = 60
+_STATUS_EDGE = 62  # the column at which a status ends, if the title leaves room
+_LEAST_LABEL = 12  # columns kept for labels when a table has to be folded
+
+Header = Sequence[str | None]  # None continues the heading on its left
 
 
 @dataclass(frozen=True)
@@ -20,14 +25,20 @@ class Report:
     title: str
     status: str = ""
     above: Sequence[str] = ()
-    header: Sequence[str] = ()
+    header: Header = ()
     rows: Sequence[Sequence[str]] = ()
     below: Sequence[str] = ()
 
     @property
-    def _table(self) -> list[Sequence[str]]:
-        table = [self.header, *self.rows[:_MOST_ROWS]] if self.rows else []
-        return [[_printable(cell) for cell in row] for row in table]
+    def _rows(self) -> list[list[str]]:
+        return [[_printable(cell) for cell in row] for row in self.rows[:_MOST_ROWS]]
+
+    @property
+    def _headings(self) -> list[tuple[str, range]]:
+        """Each heading with the columns that it covers."""
+        starts = [k for k, heading in enumerate(self.header) if heading is not None]
+        spans = pairwise([*starts, len(self.header)])
+        return [(_printable(self.header[start] or ""), range(start, end)) for start, end in spans]
 
     @property
     def _below(self) -> list[str]:
@@ -36,8 +47,9 @@ class Report:
 
     def text(self) -> str:
         title = textwrap.wrap(_printable(self.title), WIDTH - len(self.status) - 2)
-        title[0] = f"{title[0]}  {self.status:>{max(62 - len(title[0]), 0)}}".rstrip()
-        blocks = [title + _wrapped(self.above), _aligned(self._table), _wrapped(self._below)]
+        title[0] = (f"{title[0]}  ".ljust(_STATUS_EDGE - len(self.status)) + self.status).rstrip()
+        tables = _aligned(self._headings, self._rows) if self.rows else []
+        blocks = [title + _wrapped(self.above), *tables, _wrapped(self._below)]
         return "\n\n".join("\n".join(block) for block in blocks if block)
 
     def html(self) -> str:
@@ -45,16 +57,19 @@ class Report:
             text = "<br>".join(escape(line).replace("    ", " &emsp; ") for line in sentences)
             return f"<p>{text}</p>" if text else ""
 
-        rows = []
-        for index, (first, *rest) in enumerate(self._table):
-            tag = "td" if index else "th"
-            cells = "".join(f'<{tag} style="text-align:right">{escape(c)}</{tag}>' for c in rest)
-            rows.append(f'<tr><th style="text-align:left">{escape(first)}</th>{cells}</tr>')
+        def cell(tag: str, text: str, align: str = "right", span: int = 1) -> str:
+            return f'<{tag} colspan="{span}" style="text-align:{align}">{escape(text)}</{tag}>'
+
+        rows = [[cell("th", text, span=len(at)) for text, at in self._headings if self.rows]]
+        for label, *figures in self._rows:
+            rows.append([cell("th", label, "left"), *(cell("td", text) for text in figures)])
+        table = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
         status = f" &mdash; <strong>{escape(self.status)}</strong>" if self.status else ""
         return (
             # These classes keep notebooks from reading dollar signs in names as mathematics.
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{escape(self.title)}</strong>'
-            f"{status}</p>{lines(self.above)}<table>{''.join(rows)}</table>{lines(self._below)}</div>"
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<p><strong>{escape(self.title)}</strong>{status}</p>"
+            f"{lines(self.above)}<table>{table}</table>{lines(self._below)}</div>"
         )
 
 
@@ -70,22 +85,40 @@ def _wrapped(sentences: Sequence[str]) -> list[str]:
     ]
 
 
-def _aligned(table: list[Sequence[str]]) -> list[str]:
-    if not table:
-        return []
-    first, *widths = (max(map(len, column)) for column in zip(*table))
-    gap = 3 if first + sum(widths) + 3 * len(widths) <= WIDTH else 2
-    room = min(first, max(WIDTH - sum(widths) - gap * len(widths), 0))
+def _column(heading: str, rows: Sequence[Sequence[str]]) -> list[str]:
+    """A heading over its figures, all of one width. Remarks have no heading, and align left."""
+    widths = [max(map(len, cells)) for cells in zip(*rows)]
+    justify = str.rjust if heading else str.ljust
+    lines = [heading, *("   ".join(map(justify, row, widths)) for row in rows)]
+    width = max(map(len, lines))
+    return [justify(line, width) for line in lines]
+
+
+def _aligned(headings: list[tuple[str, range]], rows: list[list[str]]) -> list[list[str]]:
+    """The table, folded into as many blocks as it takes to fit the width."""
+    labels = [headings[0][0], *(row[0] for row in rows)]
+    room = WIDTH - min(max(map(len, labels)), _LEAST_LABEL)
+    blocks: list[list[list[str]]] = [[]]
+    for heading, span in headings[1:]:
+        column = _column(heading, [[row[k] for k in span] for row in rows])
+        if blocks[-1] and sum(len(c[0]) + 2 for c in (*blocks[-1], column)) > room:
+            blocks.append([])
+        blocks[-1] += [column] if column[0] else []
+    return [_block(labels, columns) for columns in blocks if columns]
+
+
+def _block(labels: list[str], columns: list[list[str]]) -> list[str]:
+    longest, filled = max(map(len, labels)), sum(len(column[0]) for column in columns)
+    gap = " " * (3 if longest + filled + 3 * len(columns) <= WIDTH else 2)
+    room = min(longest, max(WIDTH - filled - len(gap) * len(columns), 0))
     lines = []
-    for label, *cells in table:
+    for label, *cells in zip(labels, *columns):
         if len(label) > room:  # a long label keeps all its letters, on a line of its own
             lines += textwrap.wrap(label, WIDTH)
             label = ""
-        figures = "".join(
-            cell.rjust(width + gap * bool(width)) for cell, width in zip(cells, widths)
-        )
-        lines.append((label.ljust(room) + figures).rstrip())
-    return lines
+        line = gap.join([label.ljust(room), *cells]).rstrip()
+        lines += [line] if len(line) <= WIDTH else textwrap.wrap(line, WIDTH)
+    return [line for line in lines if line]
 
 
 def to_error(value: float, error: float) -> str:
@@ -97,8 +130,8 @@ def to_error(value: float, error: float) -> str:
     place = int(f"{error:.1e}".partition("e")[2]) - 1
     magnitude = math.floor(math.log10(abs(value))) if value else place
     if -7 <= place <= 5 and magnitude < 16:
-        return f"{value:z.{max(-place, 0)}f}" if place > 0 else f"{value:z.{-place}f}"
-    return f"{value:.{min(max(magnitude - place, 1), 15)}e}"
+        return f"{value:z.{max(-place, 0)}f}"
+    return f"{value:z.{min(max(magnitude - place, 1), 15)}e}"
 
 
 class Displayed:
@@ -128,5 +161,5 @@ def estimate_rows(labels: Sequence[str], *columns: Any) -> list[list[str]]:
     return [[label, *(to_error(x, row[1]) for x in row)] for label, *row in zip(labels, *columns)]
 
 
-def estimate_header(level: float = 0.95) -> list[str]:
-    return ["", "Estimate", "Std. error", f"{100 * level:g}% low", f"{100 * level:g}% high"]
+def estimate_header(level: float = 0.95) -> Header:
+    return ["", "Estimate", "Std. error", f"{100 * level:g}% interval", None]

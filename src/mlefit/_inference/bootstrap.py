@@ -13,12 +13,11 @@ from mlefit._display.summary import words
 from mlefit._errors import DataError, ModelError, listing, warn
 from mlefit._inference import resampling
 from mlefit._inference.derived import Formula, checked_method
+from mlefit._inference.influence import Influence
 from mlefit._inference.intervals import Intervals
 from mlefit._problem.entries import Entries
-from mlefit._problem.problem import Problem
 from mlefit._progress import progress_bar
-from mlefit._result.covariance import cluster_scores
-from mlefit._result.record import Record
+from mlefit._result.record import Record, row_lengths
 from mlefit._result.wald import normal_quantile
 from mlefit._solve.solution import AT_BOUND, NOT_SMOOTH
 
@@ -34,7 +33,7 @@ class Bootstrap(Displayed):
     _values: Array
     _replicates: Array
     _accelerations: Array | None
-    _influence: tuple[Problem, Array, Array, Array] | None  # problem, point, basis, entries' root
+    _influence: Influence | None
 
     @property
     def n(self) -> int:
@@ -68,7 +67,8 @@ class Bootstrap(Displayed):
 
     @property
     def _errors(self) -> Array:
-        return (self._used - self._values).std(axis=0, ddof=1)
+        centered = self._used - self._used[0]  # exact for a fixed entry
+        return row_lengths((centered - centered.mean(axis=0)).T) / np.sqrt(len(centered) - 1)
 
     @double_precision
     def confint(self, level: float = 0.95, method: str = "percentile") -> Intervals:
@@ -80,23 +80,21 @@ class Bootstrap(Displayed):
         if (method := checked_method(method, "percentile", "bca")) == "bca":
             if self._accelerations is None:
                 raise ModelError(
-                    'BCa needs the score of each row, which is not to be had here. Use "percentile".'
+                    "BCa needs the score of each row, which a total or a stored bootstrap does "
+                    'not give. Use method="percentile".'
                 )
             # Refits of an unchanged statistic differ from it by their convergence error alone.
             side = (used - self._values) / self._errors
             bias = ndtri(((side < -1e-6).mean(axis=0) + (side <= 1e-6).mean(axis=0)) / 2)[:, None]
             shares = ndtr(bias + (bias + z) / (1 - self._accelerations[:, None] * (bias + z)))
             shares[np.ptp(used, axis=0) == 0] = 0.5
-        if lost := [k for k, pair in zip(self._entries.labels, shares) if np.isnan(pair).any()]:
-            warn(
-                f'Every replicate of {listing(lost)} is on one side, so BCa fails. Use "percentile".'
-            )
-        ends = np.array(
-            [
-                pair if np.isnan(pair).any() else np.quantile(x, pair)
-                for x, pair in zip(used.T, shares)
-            ]
-        )
+        ends = np.full(shares.shape, np.nan)
+        lost = np.isnan(shares).any(axis=1)
+        for entry in np.flatnonzero(~lost):
+            ends[entry] = np.quantile(used[:, entry], shares[entry])
+        if lost.any():
+            labels = listing(np.compress(lost, self._entries.labels))
+            warn(f'Every replicate of {labels} is on one side, so BCa fails. Use "percentile".')
         title = f"{method.replace('bca', 'BCa')} bootstrap"
         shown, notes = range(len(ends)), (self._count(), *self.notes)
         return Intervals(self._entries, self._values, ends, shown, level, title, notes=notes)
@@ -104,17 +102,16 @@ class Bootstrap(Displayed):
     @double_precision
     def derive(self, function: Any) -> "Bootstrap":
         """The bootstrap of a function of the estimates dict, from the same replicates."""
-        formula = Formula.of(function, self._entries, self._values)
+        formula = Formula.of(function, self._entries, self._values, truths=True)
         values, jacobian = formula.at(self._values)
         replicates = np.array([formula.at(replicate)[0] for replicate in self._replicates])
         failed = np.isnan(self._replicates).any(axis=1)
         undefined = ~np.isfinite(replicates).all(axis=1) & ~failed
         replicates[failed | undefined] = np.nan
-        failures = {
-            **self.failures,
-            **({"not_finite": int(undefined.sum())} if undefined.any() else {}),
-        }
-        influence = self._influence and (*self._influence[:3], jacobian @ self._influence[3])
+        failures = dict(Counter(self.failures) + Counter(not_finite=int(undefined.sum())))
+        influence = self._influence
+        if influence is not None:
+            influence = influence._replace(root=jacobian @ influence.root)
         return _assembled(
             self.kind, failures, self.notes, formula.entries, values, replicates, influence
         )
@@ -146,9 +143,9 @@ def _assembled(
     entries: Entries,
     values: Array,
     replicates: Array,
-    influence: Any,
+    influence: Influence | None,
 ) -> Bootstrap:
-    accelerations = None if influence is None else _accelerations(*influence, kind == "clusters")
+    accelerations = None if influence is None else influence.accelerations(kind == "clusters")
     arrays = read_only(values.copy()), read_only(replicates), accelerations
     result = Bootstrap(kind, failures, notes, entries, *arrays, influence)
     if result.n - result.n_failed < 2:
@@ -160,20 +157,16 @@ def _assembled(
     return result
 
 
-def _accelerations(
-    problem: Problem, point: Array, basis: Array, root: Array, by_cluster: bool
-) -> Array:
-    """A sixth of the skewness of the rows' influence, which the jackknife only approximates."""
-    table, moments = problem.table, np.zeros((2, len(root)))
-    root = np.nan_to_num(root / np.abs(root).max(axis=1, initial=0)[:, None])
-    if by_cluster:
-        influence = cluster_scores(problem, point, basis)[1] @ root.T
-        moments += [(influence**power).sum(axis=0) for power in (2, 3)]
-    for at, scores in problem.scores(point, basis) if basis.size and not by_cluster else ():
-        weights = np.ones(len(scores)) if table.weights is None else table.weights[at]
-        influence = scores @ root.T
-        moments += [weights ** (k if table.sampling else 1) @ influence**k for k in (2, 3)]
-    return np.nan_to_num(moments[1] / (6 * moments[0] ** 1.5))
+def _cautions(fit: Record, kind: str) -> tuple[str, ...]:
+    notes = []
+    if fit.covariance_kind == "hac" or (fit.covariance_kind == "cluster" and kind != "clusters"):
+        unit = "clusters" if kind == "clusters" else "rows"
+        notes.append(
+            f"This bootstrap takes {unit} to be independent, unlike the {fit._estimator} errors."
+        )
+    if edge := [label for p in fit.problems if p.kind == AT_BOUND for label in p.parameters]:
+        notes.append(f"The bootstrap is unreliable at a bound, as for {listing(edge)}; profile it.")
+    return tuple(notes)
 
 
 def bootstrap(
@@ -197,14 +190,7 @@ def bootstrap(
     else:
         draw = resampling.row_draws(problem, rng, kind == "clusters")
 
-    notes = []
-    if fit.covariance_kind == "hac" or (clustered and kind != "clusters"):
-        notes.append(
-            f"This bootstrap takes rows to be independent, unlike the {fit._estimator} errors."
-        )
-    if edge := [label for p in fit.problems if p.kind == AT_BOUND for label in p.parameters]:
-        notes.append(f"The bootstrap is unreliable at a bound, as for {listing(edge)}; profile it.")
-    if notes:
+    if notes := _cautions(fit, kind):
         warn(" ".join(notes))
 
     replicates, failures = [], Counter[str]()
@@ -213,11 +199,7 @@ def bootstrap(
     with progress_bar(progress, "Bootstrap", "fits", n) as advance:
         for _, solutions, causes in resampling.refits(draw, size, start, n, advance):
             failures.update(filter(None, causes))
-            failed = np.array([bool(cause) for cause in causes])
-            replicates.append(
-                np.where(failed[:, None], np.nan, problem.layout.natural(solutions.points))
-            )
-    basis = solution.basis[:, solution.basis.any(axis=0)]
-    influence = (problem, solution.point, basis, problem.layout.push(solution.point, basis))
-    found = np.concatenate(replicates), influence if problem.has_scores else None
-    return _assembled(kind, dict(failures), tuple(notes), fit._entries, fit._values, *found)
+            failed = np.array([bool(cause) for cause in causes])[:, None]
+            replicates.append(np.where(failed, np.nan, problem.layout.natural(solutions.points)))
+    found = np.concatenate(replicates), Influence.of(problem, solution)
+    return _assembled(kind, dict(failures), notes, fit._entries, fit._values, *found)

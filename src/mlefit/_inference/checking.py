@@ -25,9 +25,8 @@ def simulate(fit: Record, n: int | None, seed: int) -> dict[str, Array]:
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
     most = max(resampling.MAX_SIMULATED_NUMBERS // resampling.numbers_per_set(problem, True), 1)
     count = 1 if n is None else whole_number(n, "n", 1, most)
-    columns = resampling.model_draws(problem, solution.point, rng, "Simulation")(
-        count
-    ).table.columns
+    draw = resampling.model_draws(problem, solution.point, rng, "Simulation")
+    columns = draw(count).table.columns
     built = {name for design in problem.model.designs for name in design.outputs}
     shape = (-1,) if n is None else (count, -1)
     return {k: v.reshape(*shape, *v.shape[1:]) for k, v in columns.items() if k not in built}
@@ -100,15 +99,13 @@ class GoodnessOfFit(Displayed):
 
     def _columns(self) -> dict[str, Any]:
         tests = ["Kolmogorov-Smirnov", "Anderson-Darling"]
-        return {
-            "test": tests,
-            "statistic": [*self.statistics.values()],
-            "p_value": [*self.p_values.values()],
-        }
+        statistics, p_values = list(self.statistics.values()), list(self.p_values.values())
+        return {"test": tests, "statistic": statistics, "p_value": p_values}
 
     def _report(self) -> Report:
         rows = [[name, f"{x:.4g}", f"{p:.3g}"] for name, x, p in zip(*self._columns().values())]
-        count = f"Parametric bootstrap: {self.n - self.n_failed:,} refits used, {self.n_failed:,} failed"
+        used = self.n - self.n_failed
+        count = f"Parametric bootstrap: {used:,} refits used, {self.n_failed:,} failed"
         return Report("Goodness of fit", "", (), ["", "Statistic", "p-value"], rows, [count])
 
 
@@ -142,13 +139,10 @@ def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> Go
                 k not in solutions.errors and solutions[k].trustworthy_value
                 for k in range(batch.n_sets)
             ]
-            points = np.where(np.array(good)[:, None], solutions.points, start).repeat(
-                len(table), axis=0
-            )
-            tails = _uniform_tails(rule(points, batch.table.columns), rng)
-            exceeding += (_distances(tails.reshape(batch.n_sets, -1, 2))[good] >= observed).sum(
-                axis=0
-            )
+            points = np.where(np.array(good)[:, None], solutions.points, start)
+            found = rule(points.repeat(len(table), axis=0), batch.table.columns)
+            tails = _uniform_tails(found, rng).reshape(batch.n_sets, -1, 2)
+            exceeding += (_distances(tails)[good] >= observed).sum(axis=0)
             used += sum(good)
     if not used:
         raise DataError(f"All {n:,} refits failed, so there is no p-value. Simplify the model.")

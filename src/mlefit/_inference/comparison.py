@@ -35,9 +35,8 @@ def check_comparable(fits: Sequence[Any], purpose: str) -> list[str]:
         changed = [
             k for k, v in ours.items() if v[0] == "1" and theirs.get(k, v) not in ours.values()
         ]
-        same_response = (
-            ours[response] in theirs.values() and theirs[their_response] in ours.values()
-        )
+        same_response = ours[response] in theirs.values()
+        same_response &= theirs[their_response] in ours.values()
         # Beside a response known by its name, a changed column is a different predictor.
         predictors_only = response == their_response == "y"
         if first.n_observations != other.n_observations:
@@ -53,6 +52,18 @@ def check_comparable(fits: Sequence[Any], purpose: str) -> list[str]:
             "as missing, drop them from both."
         )
     return list(dict.fromkeys(remarks))
+
+
+def _criteria(fits: Sequence[Record]) -> Array:
+    """AIC, AICc and BIC by fit. A spike's height is an accident of rounding, and gives none."""
+    criteria = np.full((3, len(fits)), np.nan)
+    for position, fit in enumerate(fits):
+        if fit._unbounded or any(problem.kind == NOT_CONVERGED for problem in fit.problems):
+            continue
+        k, spare = fit.n_parameters, fit.n_observations - fit.n_parameters - 1
+        correction = 2 * k * (k + 1) / spare if spare > 0 else np.nan
+        criteria[:, position] = fit.aic, fit.aic + correction, fit.bic
+    return criteria
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,30 +97,19 @@ class Comparison(Displayed):
         if any(fit._estimator.robust for fit in fits):
             notes.append("The criteria take the likelihood to be right, whatever the covariance.")
 
-        # A spike's height is an accident of rounding, and must not win.
-        void = [
-            fit._unbounded or any(p.kind == NOT_CONVERGED for p in fit.problems) for fit in fits
-        ]
-        k, spare = np.array(
-            [[f.n_parameters, f.n_observations - f.n_parameters - 1] for f in fits]
-        ).T
-        aic, bic = np.where(void, np.nan, np.transpose([[fit.aic, fit.bic] for fit in fits]))
-        aicc = np.where(spare > 0, aic + 2 * k * (k + 1) / spare, np.nan)
-        scores = {"aic": aic, "aicc": aicc, "bic": bic}[criterion]
+        criteria = _criteria(fits)
+        scores = criteria[("aic", "aicc", "bic").index(criterion)]
+        if np.isnan(scores).all():
+            raise ModelError(
+                f"No fit has a value of {criterion} to rank by: each lacks a maximum, or has too "
+                f"few observations for it. {' '.join(notes)}".rstrip()
+            )
         order = np.argsort(scores, kind="stable")
         differences = scores[order] - scores[order[0]]
         weights = np.exp(-differences / 2) / np.nansum(np.exp(-differences / 2))
         ranked = tuple(names[i] for i in order), tuple(fits[i] for i in order)
-        return cls(
-            criterion,
-            *ranked,
-            aic[order],
-            aicc[order],
-            bic[order],
-            differences,
-            weights,
-            tuple(notes),
-        )
+        aic, aicc, bic = criteria[:, order]
+        return cls(criterion, *ranked, aic, aicc, bic, differences, weights, tuple(notes))
 
     @property
     def best(self) -> Any:

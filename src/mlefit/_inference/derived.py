@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import jax
@@ -10,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array, Value, double_precision, read_only, whole_number
+from mlefit._declare.constraints import from_free
 from mlefit._display.report import Displayed, Report, estimate_header, estimate_rows
 from mlefit._errors import ModelError, listing, suggestion, warn
-from mlefit._inference.intervals import Intervals
-from mlefit._inference.profiles import Profile, profile_curve, profile_limits
+from mlefit._inference.intervals import remark
+from mlefit._inference.profiles import Profile, profile_curve
+from mlefit._inference.profiling import profile_limits
 from mlefit._inference.quantities import Quantities
 from mlefit._problem.entries import Entries
 from mlefit._problem.reuse import compiled
@@ -22,6 +23,13 @@ from mlefit._result.record import Record, row_lengths
 from mlefit._result.wald import wald_interval
 from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH
 
+PROBE = 3  # standard errors out, to tell a constant from a step or a function that has levelled off
+
+
+def entry_labels(name: str, shape: tuple[int, ...]) -> list[str]:
+    """The labels of an array's entries, in flat order."""
+    return [f"{name}[{','.join(map(str, at))}]" if at else name for at in np.ndindex(shape)]
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -29,9 +37,13 @@ class Formula:
 
     entries: Entries  # of its result
     program: Any  # its first column is the result, the rest its Jacobian
+    named: bool  # whether the function returns a dict
 
     @classmethod
-    def of(cls, function: Any, parameters: Entries, values: Array) -> "Formula":
+    def of(
+        cls, function: Any, parameters: Entries, values: Array, truths: bool = False
+    ) -> "Formula":
+        """With `truths`, a result of true or false counts as 1 or 0."""
         if not callable(function):
             raise ModelError(
                 "Expected a function of the estimates dict, such as "
@@ -39,13 +51,23 @@ class Formula:
             )
         name = getattr(function, "__name__", "<lambda>").replace("<lambda>", "derived")
         shapes: dict[str, tuple[int, ...]] = {}
+        named = False
 
         def flat(at: Any) -> Any:
+            nonlocal named
             result = function(parameters.split(at))
-            named = result if isinstance(result, Mapping) else {name: result}
-            parts = {str(key): jnp.asarray(part, dtype=float) for key, part in named.items()}
+            named = isinstance(result, Mapping)
+            given = result if named else {name: result}
+            parts = {str(key): jnp.asarray(part) for key, part in given.items()}
+            if not parts or not all(part.size for part in parts.values()):
+                raise ModelError("The function must return numbers, but its result is empty.")
+            if not truths and any(part.dtype == bool for part in parts.values()):
+                raise ModelError(
+                    "The function returns true or false, which has no standard error. Return a "
+                    "difference, such as a - b in place of a == b."
+                )
             shapes.update((key, part.shape) for key, part in parts.items())
-            return jnp.concatenate([part.ravel() for part in parts.values()])
+            return jnp.concatenate([part.astype(float).ravel() for part in parts.values()])
 
         def with_jacobian(frozen: Callable[..., Any]) -> Callable[..., Any]:
             return lambda at: jnp.column_stack([frozen(at), jax.jacfwd(frozen)(at)])
@@ -55,13 +77,9 @@ class Formula:
         except Exception as error:
             context = f"It gets a dict of {listing(parameters.shapes)}, and must return numbers."
             raise explained("The function", error, context) from error
-        labels = tuple(
-            f"{key}[{','.join(map(str, at))}]" if at else key
-            for key, shape in shapes.items()
-            for at in product(*map(range, shape))
-        )
+        labels = tuple(label for item in shapes.items() for label in entry_labels(*item))
         unbounded = np.full(len(labels), np.inf)
-        return cls(Entries(shapes, labels, -unbounded, unbounded), program)
+        return cls(Entries(shapes, labels, -unbounded, unbounded), program, named)
 
     def at(self, values: Array) -> tuple[Array, Array]:
         """The flat result and its Jacobian."""
@@ -69,13 +87,31 @@ class Formula:
         return both[:, 0], both[:, 1:]
 
 
-def undetermined(fit: Record, jacobian: Array, errors: Array, changes: Array) -> Array:
+def _tainted(fit: Record) -> Array:
+    return fit._involved_in(AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH)
+
+
+def differs(found: Array, values: Array) -> Array:
+    """Where two results differ by more than rounding."""
+    return ~np.isclose(found, values, rtol=1e-12, atol=0)
+
+
+def _varies(fit: Record, formula: Formula, values: Array) -> Array:
+    """Which quantities change with the parameters, though their slope may be zero."""
+    ordinary = from_free(np.full(len(fit._values), 0.1), fit._entries.low, fit._entries.high)
+    moves = PROBE * np.r_[fit._root.T, -fit._root.T]
+    probes = [np.where(_tainted(fit), ordinary, fit._values), *(fit._values + moves)]
+    return np.any([differs(formula.at(probe)[0], values) for probe in probes], axis=0)
+
+
+def undetermined(fit: Record, depends: Array, errors: Array, changes: Array) -> Array:
     """Which quantities the fit's problems leave without an error.
 
-    `changes` holds how much each differs at each of the other points that fit equally well.
+    `depends` says which entries each one depends on. `changes` holds how much it differs at each
+    of the other points that fit equally well.
     """
-    tainted = fit._involved_in(AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH)
-    return (jacobian[:, tainted] != 0).any(axis=1) | ~(np.abs(changes) <= 1e-2 * errors).all(axis=0)
+    steady = (np.abs(changes) <= 1e-2 * errors).all(axis=0)
+    return depends[:, _tainted(fit)].any(axis=1) | ~steady
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +122,7 @@ class Derived(Displayed):
     _entries: Entries
     _values: Array
     _root: Array
+    _named: bool
     _formula: Formula | None
 
     @classmethod
@@ -98,17 +135,19 @@ class Derived(Displayed):
             )
         jacobian = np.where(fit._fixed, 0, jacobian)
         root = jacobian @ fit._root
-        changes = np.reshape(
-            [formula.at(other)[0] - values for other in fit._alternatives], (-1, len(values))
-        )
-        root[undetermined(fit, jacobian, row_lengths(root), changes)] = np.nan
-        if not root.shape[1] and fit.problems:
-            root = np.full((len(values), 1), np.nan)
-        return cls(fit, formula.entries, read_only(values.copy()), root, formula)
+        if not root.size:  # the fit has no direction with an error, but NaN needs a place
+            root = np.zeros((len(values), 1))
+        others = [formula.at(other)[0] for other in fit._alternatives]
+        changes = np.reshape(others, (-1, len(values))) - values
+        errors = row_lengths(root)
+        root[undetermined(fit, jacobian != 0, errors, changes)] = np.nan
+        if (errors == 0).any():
+            root[(errors == 0) & _varies(fit, formula, values)] = np.nan
+        return cls(fit, formula.entries, read_only(values.copy()), root, formula.named, formula)
 
     def _shaped(self, flat: Array) -> Value:
         parts = self._entries.split(flat)
-        return parts if len(parts) > 1 else next(iter(parts.values()))
+        return parts if self._named else next(iter(parts.values()))
 
     @property
     def estimate(self) -> Value:
@@ -138,9 +177,7 @@ class Derived(Displayed):
         )
         for index, pair in zip(varying, status):
             if "bound" in pair:
-                warn(
-                    f"The interval for {self._entries.labels[index]} has its {Intervals.remark(pair)}."
-                )
+                warn(f"The interval for {self._entries.labels[index]}: {remark(pair)}.")
         return self._shaped(ends[:, 0]), self._shaped(ends[:, 1])
 
     @double_precision
@@ -157,18 +194,15 @@ class Derived(Displayed):
         self._fit._live("A profile")
         formula, entries = self._formula, self._entries
         assert formula is not None
-        coordinates = np.full(len(self._values), -1)
-        ends = entries.low, entries.high
-        return Quantities(
-            entries.labels,
-            self._values,
-            *ends,
-            coordinates,
-            lambda at: formula.program.__wrapped__(at)[:, 0],
-        )
+
+        def function(at: Any) -> Any:
+            return formula.program.__wrapped__(at)[:, 0]
+
+        ends, coordinates = (entries.low, entries.high), np.full(len(self._values), -1)
+        return Quantities(entries.labels, self._values, *ends, coordinates, function, derived=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Derived, (self._fit, self._entries, self._values, self._root, None)
+        return Derived, (self._fit, self._entries, self._values, self._root, self._named, None)
 
     def _columns(self) -> dict[str, Any]:
         errors = row_lengths(self._root)
@@ -180,7 +214,8 @@ class Derived(Displayed):
         below = [f"Standard errors: delta method, {self._fit._estimator}", "Intervals: Wald"]
         if np.isnan(self._root).any():
             below.append(
-                "A dash: the quantity depends on a parameter that has a problem in the fit."
+                "A dash: the quantity depends on a parameter that has a problem in the fit, or "
+                "has no slope at the estimates."
             )
         rows = estimate_rows(*self._columns().values())
         return Report(

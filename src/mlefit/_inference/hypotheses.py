@@ -1,15 +1,18 @@
 """The likelihood-ratio, Wald and score tests."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from mlefit._base import Array, double_precision
 from mlefit._display.report import Displayed, Report
+from mlefit._display.summary import words
 from mlefit._errors import ModelError, listing, warn
 from mlefit._inference.comparison import check_comparable, checked_fit
 from mlefit._inference.derived import Derived
+from mlefit._problem.problem import Problem
 from mlefit._result.covariance import outer_products
 from mlefit._result.record import Record, row_lengths
 from mlefit._solve.ascent import ascend
@@ -47,11 +50,13 @@ def _test(name: str, statistic: float, df: int, cautions: list[str], *notes: str
 
 
 def _on_edge(labels: list[str], df: int) -> list[str]:
+    if not labels:
+        return []
     remedy = "With one restriction, halve it." if df == 1 else "Use a parametric bootstrap."
     return [
         f"The null lies on the boundary in {listing(labels)}, so the chi-square distribution does "
         f"not hold and the p-value is too large. {remedy}"
-    ] * bool(labels)
+    ]
 
 
 def _fixed_on_edge(fit: Record) -> list[str]:
@@ -72,9 +77,7 @@ def _irregular(*fits: Record) -> list[str]:
             raise ModelError(f"{fit.model_name} has no maximum to test from. {fit.problems[0]}")
         for kind in (AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH):
             if labels := [name for p in fit.problems if p.kind == kind for name in p.parameters]:
-                place = (
-                    "on a boundary" if kind in (AT_BOUND, NO_MAXIMUM) else kind.replace("_", " ")
-                )
+                place = "on a boundary" if kind in (AT_BOUND, NO_MAXIMUM) else words(kind)
                 cautions.append(
                     f"{fit.model_name} is {place} in {listing(labels)}, so the chi-square "
                     "distribution may not hold."
@@ -85,10 +88,8 @@ def _irregular(*fits: Record) -> list[str]:
 def lr_test(restricted: Record, full: Record) -> Test:
     """Test a model against a larger one that contains it, fitted to the same data."""
     notes = check_comparable([restricted, full], "A likelihood-ratio test")
-    df, statistic = (
-        full.n_parameters - restricted.n_parameters,
-        2 * (full.loglik - restricted.loglik),
-    )
+    df = full.n_parameters - restricted.n_parameters
+    statistic = 2 * (full.loglik - restricted.loglik)
     if df < 1:
         raise ModelError(
             f"The full model has {full.n_parameters} free parameters and the restricted one "
@@ -103,16 +104,13 @@ def lr_test(restricted: Record, full: Record) -> Test:
         )
     freed = [label for label in _fixed_on_edge(restricted) if label not in _fixed_on_edge(full)]
     bounded = (np.isfinite(full._entries.low) | np.isfinite(full._entries.high)) & ~full._fixed
-    if extra := [
-        full.labels[i] for i in np.flatnonzero(bounded) if full.labels[i] not in restricted.labels
-    ]:
+    if extra := [name for name in compress(full.labels, bounded) if name not in restricted.labels]:
         notes.append(
             f"If the null puts {listing(extra)} on the boundary, as for a variance or a mixture "
             "weight of zero, the chi-square distribution does not hold."
         )
-    return _test(
-        "Likelihood-ratio test", max(statistic, 0), df, _on_edge(freed, df) + cautions, *notes
-    )
+    cautions = _on_edge(freed, df) + cautions
+    return _test("Likelihood-ratio test", max(statistic, 0), df, cautions, *notes)
 
 
 def wald_test(fit: Record, function: Any) -> Test:
@@ -121,7 +119,8 @@ def wald_test(fit: Record, function: Any) -> Test:
     errors = row_lengths(derived._root)
     if np.isnan(errors).any():
         raise ModelError(
-            "The hypothesis involves a parameter that has no standard error. Use ml.lr_test. "
+            "The function has no standard error: it has no slope at the estimates, or involves "
+            "a parameter that has a problem. Use ml.lr_test. "
             + " ".join(problem.message for problem in fit.problems)
         )
     scaled = np.nan_to_num(derived._root / errors[:, None])
@@ -133,11 +132,9 @@ def wald_test(fit: Record, function: Any) -> Test:
         )
     whitened = left.T @ (derived._values / errors) / singular
     nearest_null = fit._values - fit._root @ (right.T @ whitened)
-    slack = 1e-6 * fit._errors
-    edge = (np.abs(nearest_null - fit._entries.low) < slack) | (
-        np.abs(nearest_null - fit._entries.high) < slack
-    )
-    cautions = _on_edge([fit.labels[entry] for entry in np.flatnonzero(edge)], len(errors))
+    gaps = np.abs(nearest_null - [fit._entries.low, fit._entries.high])
+    edge = gaps.min(axis=0) < 1e-6 * fit._errors
+    cautions = _on_edge(list(compress(fit.labels, edge)), len(errors))
     return _test(f"Wald test ({fit._estimator})", whitened @ whitened, len(errors), cautions)
 
 
@@ -164,13 +161,13 @@ def score_test(restricted: Record) -> Test:
     if not np.isfinite(peak.value + peak.slope.sum()):
         raise ModelError("The score is not finite at the null. Use ml.lr_test.")
     if (peak.strength > 1e-26).all():
-        return _test("Score test (observed information)", peak.distance**2, df, cautions)
+        return _test("Score test (observed information)", float(peak.distance**2), df, cautions)
     spread = _score_spread(full, point, peak.basis)
     statistic = peak.slope @ np.linalg.solve(spread, peak.slope)
     return _test("Score test (outer product of scores)", statistic, df, cautions)
 
 
-def _score_spread(problem: Any, point: Array, basis: Array) -> Array:
+def _score_spread(problem: Problem, point: Array, basis: Array) -> Array:
     basis = basis if problem.has_scores else np.zeros_like(basis)
     spread = outer_products(problem, point, basis, 1)
     scale = np.sqrt(spread.diagonal())

@@ -6,8 +6,30 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array, Value, read_only
-from mlefit._display.report import Displayed, Report, estimate_header, estimate_rows
+from mlefit._display.report import Displayed, Header, Report, estimate_header, estimate_rows
 from mlefit._problem.entries import Entries
+
+
+def remark(status: Sequence[str]) -> str:
+    """What is unusual about an interval's ends, if anything."""
+    if "fixed" in status:
+        return "fixed"
+    words = {"bound": "{} end at a bound", "open": "open at the {} end"}
+    ends = zip(status, ("low", "high"))
+    return ", ".join(words[kind].format(end) for kind, end in ends if kind in words)
+
+
+def interval_table(
+    labels: Sequence[str], values: Any, ends: Array, status: Sequence[Sequence[str]], level: float
+) -> tuple[Header, list[list[str]]]:
+    """The header and rows of estimates with their intervals, rounded to the shorter arm."""
+    low, high = ends.T
+    with np.errstate(invalid="ignore"):
+        arms = np.array([values - low, high - values])
+        precision = np.where(arms > 1e-6 * (high - low), arms, np.inf).min(axis=0) / 2
+    rows = estimate_rows(labels, values, precision, low, high)
+    header = [cell for cell in estimate_header(level) if cell != "Std. error"]
+    return [*header, ""], [[*row[:2], *row[3:], remark(pair)] for row, pair in zip(rows, status)]
 
 
 class Intervals(Displayed, dict[str, tuple[Value, Value]]):
@@ -43,23 +65,10 @@ class Intervals(Displayed, dict[str, tuple[Value, Value]]):
         pairs = [] if status is None else [tuple(status[entry]) for entry in shown]
         self.status: dict[str, tuple[str, ...]] = dict(zip(self._labels, pairs))
 
-    @staticmethod
-    def remark(status: Sequence[str]) -> str:
-        """What is unusual about an interval's ends, if anything."""
-        if "fixed" in status:
-            return "fixed"
-        words = {"bound": "{} end at a bound", "open": "open at the {} end"}
-        return ", ".join(
-            words[s].format(end) for s, end in zip(status, ("low", "high")) if s in words
-        )
-
     def _report(self) -> Report:
-        low, high = self._ends.T
-        rows = estimate_rows(self._labels, self._values, (high - low) / 4, low, high)
-        rows = [[*row[:2], *row[3:], self.remark(self.status.get(row[0], ()))] for row in rows]
-        header = estimate_header(self.level)
-        title = f"Confidence intervals: {self.method}"
-        return Report(title, "", self.notes, [*header[:2], *header[3:], ""], rows)
+        status = [self.status.get(label, ()) for label in self._labels]
+        table = interval_table(self._labels, self._values, self._ends, status, self.level)
+        return Report(f"Confidence intervals: {self.method}", "", self.notes, *table)
 
     def _columns(self) -> dict[str, Any]:
         columns = {"parameter": self._labels, "estimate": self._values}

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array, whole_number
-from mlefit._display import plots
+from mlefit._display.diagnostics import Fitted, Observed, draw_panel
 from mlefit._inference.checking import interval_rule, log_tails, normal_scores
 from mlefit._inference.row_rules import RowRule
+from mlefit._problem.problem import Problem
 from mlefit._result.record import Record
 
 _MOST_ROWS = 5_000  # drawn by weight from larger or weighted data
@@ -36,34 +37,56 @@ def empirical_masses(low: Array, high: Array, weights: Array) -> tuple[Array, Ar
     return ends[mass > 0], mass[mass > 0]
 
 
+def _evenly_by_weight(weights: Array, count: int, rng: np.random.Generator) -> Array:
+    """A row from each equal stretch of weight: exactly the repeated rows, if there are `count`.
+
+    Drawing within each stretch keeps a periodic order of rows from biasing the choice.
+    """
+    spots = (np.arange(count) + rng.random(count)) / count * weights.sum()
+    return np.searchsorted(np.cumsum(weights)[:-1], spots)
+
+
+def _grid(ends: Array, discrete: bool) -> Array:
+    """Values that span the finite ends; for counts, whole ones that start below the least."""
+    first, last = ends[np.isfinite(ends)].min(), ends[np.isfinite(ends)].max()
+    if discrete:
+        step = 1 + (last - first) // 60
+        return np.arange(first - 1, last + step, step)
+    margin = 0 if last > first else abs(first) / 2 or 1
+    return np.linspace(first - margin, last + margin, 201)
+
+
+def _average_cdf(problem: Problem, point: Array, rows: Array, grid: Array) -> Array:
+    rule = RowRule(problem, lambda values, y: {"tails": log_tails(problem.model, values, y)})
+    columns = problem.table.take(np.tile(rows, len(grid))).columns
+    logs = rule(point, columns, grid.repeat(len(rows)))["tails"][:, 0]
+    return np.exp(logs).reshape(len(grid), -1).mean(axis=1)
+
+
 def panel(fit: Record, seed: int) -> Any:
     """Draw the density, CDF, Q-Q and P-P plots, and return the figure."""
     problem, solution, _ = fit._live("The panel of plots")
     problem.need_memory("The panel of plots")
     model, table = problem.model, problem.table
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
+    rule = interval_rule(problem, "The panel of plots")
     weights = np.ones(len(table)) if table.weights is None else table.weights
-    # Evenly spaced draws by weight are exactly the repeated rows where there are few of those.
-    count = int(min(max(problem.n_observations, len(table)), _MOST_ROWS))
-    spots = (np.arange(count) + 0.5) / count * weights.sum()
-    table = table.take(np.searchsorted(np.cumsum(weights), spots))
-    found = interval_rule(problem, "The panel of plots")(solution.point, table.columns)
-    places, masses = empirical_masses(found["low"], found["high"], np.ones(count))
 
-    seen = np.r_[found["low"], found["high"]]
-    first, last = seen[np.isfinite(seen)].min(), seen[np.isfinite(seen)].max()
-    if model.discrete:
-        edges = np.arange(first - 1, last + 1, max(1, (last - first) // 100))
+    count = int(min(max(table.n_observations, len(table)), _MOST_ROWS))
+    drawn = _evenly_by_weight(weights, count, rng)
+    found = rule(solution.point, table.take(drawn).columns)
+    residuals = normal_scores(found, rng)
+    if len(table) <= _MOST_ROWS:
+        found, shares = rule(solution.point, table.columns), weights
     else:
-        edges = np.linspace(first, last, 201)
-    rule = RowRule(problem, lambda values, y: {"tails": log_tails(model, values, y)})
-    rows = np.linspace(0, count - 1, min(count, _AVERAGED_ROWS)).astype(int)
-    columns = table.take(np.tile(rows, len(edges))).columns
-    logs = rule(solution.point, columns, edges.repeat(len(rows)))["tails"][:, 0]
-    cdf = np.exp(logs).reshape(len(edges), -1).mean(axis=1)
-
-    censored = bool((found["low"] < found["high"]).any())
+        shares = np.ones(count)
+    low, high = found["low"], found["high"]
+    places, masses = empirical_masses(low, high, shares)
     # Mass that is only known to lie beyond the data has no place in a histogram.
-    exact = np.isin(places, found["high"][np.isfinite(found["low"]) & np.isfinite(found["high"])])
-    observed = plots.Observed(places, masses, exact, normal_scores(found, rng), censored)
-    return plots.panel(fit.model_name, model.response, model.discrete, observed, edges, cdf)
+    located = np.isin(places, high[np.isfinite(low) & np.isfinite(high)])
+    observed = Observed(places, masses, located, residuals, bool((low < high).any()))
+
+    grid = _grid(np.r_[low, high], model.discrete)
+    averaged = _evenly_by_weight(weights, min(count, _AVERAGED_ROWS), rng)
+    cdf = _average_cdf(problem, solution.point, averaged, grid)
+    return draw_panel(fit.model_name, observed, Fitted(model.response, model.discrete, grid, cdf))

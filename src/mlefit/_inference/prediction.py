@@ -1,8 +1,10 @@
 """What a fit says about each row: its parameters, quantiles and mixture membership."""
 
+import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import product
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,8 @@ from mlefit._base import Array, read_only
 from mlefit._data.intake import lookup, read_table
 from mlefit._declare.model import Model, call_by_name
 from mlefit._display.report import Displayed, Report, estimate_header, estimate_rows
-from mlefit._errors import DataError, ModelError, listing
-from mlefit._inference.derived import undetermined
+from mlefit._errors import DataError, ModelError, listing, suggestion
+from mlefit._inference.derived import PROBE, differs, entry_labels, undetermined
 from mlefit._inference.row_rules import RowRule, required_rule
 from mlefit._problem.problem import Problem
 from mlefit._result.record import Record, row_lengths
@@ -36,10 +38,9 @@ class Prediction(Displayed):
         columns: dict[str, Any] = {"row": np.arange(count)}
         parts = self.estimates, self.standard_errors, self.low, self.high
         for name, values in self.estimates.items():
-            for at in product(*map(range, values.shape[1:])):
-                label = f"{name}[{','.join(map(str, at))}]" if at else name
+            for k, label in enumerate(entry_labels(name, values.shape[1:])):
                 for part, suffix in zip(parts, ("", "_standard_error", "_low", "_high")):
-                    columns[label + suffix] = part[name][:, *at]
+                    columns[label + suffix] = part[name].reshape(count, -1)[:, k]
         return columns
 
     def _report(self) -> Report:
@@ -66,19 +67,19 @@ def _rows_for(problem: Problem, rule: RowRule, data: Any) -> Mapping[str, Array]
     if not wanted:
         named = lookup(data)
         count = len(named[1](named[0][0]) if named else data)
+        if not count:
+            raise DataError("The data have no rows, so there is nothing to predict.")
         return {name: values[[0] * count] for name, values in table.columns.items()}
     reader = model.replace(columns=wanted, optional_columns=(), designs=designs)
     reader = reader if set(wanted) == set(table.columns) else reader.replace(support=None)
     _, new = read_table(reader, data, levels=table.labels)
     for name, values in new.columns.items():
-        labels = new.labels.get(name), table.labels.get(name)
-        if values.shape[1:] != table.columns[name].shape[1:] or (
-            all(labels) and labels[0] != labels[1]
-        ):
+        labels, fitted_labels = new.labels.get(name), table.labels.get(name)
+        shape = table.columns[name].shape[1:]
+        if values.shape[1:] != shape or (labels and fitted_labels and labels != fitted_labels):
             raise DataError(
-                f"Column {name!r} must be as it was in the fit: rows of shape "
-                f"{table.columns[name].shape[1:]}"
-                + (f", for {listing(labels[1])}." if labels[1] else ".")
+                f"Column {name!r} must be as it was in the fit: rows of shape {shape}"
+                + (f", for {listing(fitted_labels)}." if fitted_labels else ".")
             )
     filler = {k: np.broadcast_to(v[0], (len(new), *v.shape[1:])) for k, v in table.columns.items()}
     return filler | dict(new.columns)
@@ -90,6 +91,28 @@ def _row_parameters(model: Model, values: Mapping[str, Any]) -> dict[str, Any]:
     return dict(call_by_name(model.row_parameters, values))
 
 
+def _call(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+    for argument in inspect.signature(function).parameters.values():
+        optional = argument.default is not argument.empty or argument.kind is argument.VAR_KEYWORD
+        if argument.name not in values and not optional:
+            raise ModelError(
+                f"The function takes {argument.name!r}, which is no parameter or column of the "
+                f"model. {suggestion(argument.name, list(values))}"
+            )
+    return call_by_name(function, values)
+
+
+def _check_request(function: Any, quantile: Any) -> None:
+    if function is not None and not callable(function):
+        raise ModelError(f"function must be a function of one row's values; got {function!r}.")
+    if quantile is None:
+        return
+    if function is not None:
+        raise ModelError("Predict either a function or a quantile, not both at once.")
+    if not isinstance(quantile, numbers.Real) or not 0 < float(quantile) < 1:
+        raise ModelError(f"quantile must be one number between 0 and 1; got {quantile!r}.")
+
+
 def predict(
     fit: Record,
     data: Any,
@@ -98,10 +121,9 @@ def predict(
     level: float,
 ) -> Prediction:
     """See `Fit.predict`."""
-    problem, solution, root = fit._live("Prediction")
+    problem = fit._live("Prediction").problem
     model, z = problem.model, normal_quantile(level)
-    if quantile is not None and (function is not None or not 0 < quantile < 1):
-        raise ModelError(f"quantile must lie between 0 and 1, with no function; got {quantile!r}.")
+    _check_request(function, quantile)
 
     def quantities(values: dict[str, Any], probability: Any) -> Mapping[str, Any]:
         if quantile is not None:
@@ -109,38 +131,63 @@ def predict(
             return {"quantile": call_by_name(rule, values, probability)}
         if function is None:
             return _row_parameters(model, values)
-        result = call_by_name(function, values | _row_parameters(model, values))
+        result = _call(function, values | _row_parameters(model, values))
         return result if isinstance(result, Mapping) else {"prediction": result}
 
     rule, sloped = RowRule(problem, quantities), RowRule(problem, quantities, slopes=True)
-    columns, extra = _rows_for(problem, rule, data), quantile or 0.0
-    others = [problem.layout.free(other) for other in fit._alternatives]
-    involvement = problem.layout.push(solution.point, np.eye(problem.size)) != 0
-    parts = []
+    columns, parts = _rows_for(problem, rule, data), []
     for start in range(0, len(next(iter(columns.values()))), _CHUNK):
         rows = {name: values[start : start + _CHUNK] for name, values in columns.items()}
-        both = sloped.flat(solution.point, rows, extra)
-        values, spread = both[:, :, 0], both[:, :, 1:] @ root
-        errors = row_lengths(spread)
-        changes = np.reshape(
-            [rule.flat(at, rows, extra) - values for at in others], (-1, values.size)
-        )
-        touched = ((both[:, :, 1:] != 0) @ involvement.T).reshape(values.size, -1)
-        errors[undetermined(fit, touched, errors.ravel(), changes).reshape(values.shape)] = np.nan
-        # Moving the coordinates along the steepest direction gives a link's own Wald interval.
-        moves = z * np.nan_to_num(spread / errors[:, :, None]) @ root.T
-        low, high = (
-            np.transpose(
-                [
-                    rule.flat(solution.point + sign * move, rows, extra)[:, k]
-                    for k, move in enumerate(moves.swapaxes(0, 1))
-                ]
-            )
-            for sign in (-1, 1)
-        )
-        parts.append([values, errors, low + 0 * errors, high + 0 * errors])
+        evaluate = partial(rule.flat, columns=rows, extra=quantile or 0.0)
+        both = sloped.flat(fit._live("Prediction").solution.point, rows, quantile or 0.0)
+        values, slopes = both[:, :, 0], both[:, :, 1:]
+        errors = _errors(fit, evaluate, values, slopes)
+        if quantile is not None and model.discrete:
+            errors[:] = np.nan
+        parts.append([values, errors, *_ends(fit, evaluate, values, slopes, z, errors)])
     found = [rule.split(read_only(np.concatenate(part))) for part in zip(*parts)]
     return Prediction(found[0], found[1], found[2], found[3], level)
+
+
+def _errors(fit: Record, evaluate: Callable[[Array], Array], values: Array, slopes: Array) -> Array:
+    """Delta-method errors, or NaN where the fit leaves none or a zero would be false."""
+    problem, solution, root = fit._live("Prediction")
+    point, layout = solution.point, problem.layout
+    errors = row_lengths(slopes @ root)
+    changes = [evaluate(layout.free(other)) - values for other in fit._alternatives]
+    involvement = layout.push(point, np.eye(problem.size)) != 0
+    depends = ((slopes != 0) @ involvement.T).reshape(values.size, -1)
+    void = undetermined(fit, depends, errors.ravel(), np.reshape(changes, (-1, values.size)))
+    void = void.reshape(values.shape)
+    if (flat := errors == 0).any():
+        ordinary = np.where(solution.basis.any(axis=1), point, 0.1)
+        for probe in (ordinary, *(point + PROBE * np.r_[root.T, -root.T])):
+            void |= flat & differs(evaluate(probe), values)
+    return np.where(void, np.nan, errors)
+
+
+def _ends(
+    fit: Record,
+    evaluate: Callable[[Array], Array],
+    values: Array,
+    slopes: Array,
+    z: float,
+    errors: Array,
+) -> tuple[Array, Array]:
+    """Moving the coordinates along the steepest direction gives a link's own Wald interval."""
+    _, solution, root = fit._live("Prediction")
+    moves = z * np.nan_to_num(slopes @ root / errors[:, :, None]) @ root.T
+
+    def moved(share: float) -> Array:
+        points = solution.point + share * moves
+        return np.transpose([evaluate(points[:, k])[:, k] for k in range(values.shape[1])])
+
+    path = np.array([moved(-1), moved(-0.5), values, moved(0.5), moved(1)])
+    # A function that turns round on the way is no link, and gets the symmetric interval.
+    rising = (np.diff(path, axis=0) >= -4 * np.spacing(np.abs(values))).all(axis=0)
+    rising &= np.isfinite(errors)
+    low = np.where(rising, path[0], values - z * errors)
+    return low, np.where(rising, path[-1], values + z * errors)
 
 
 def membership(fit: Record, data: Any) -> Array:

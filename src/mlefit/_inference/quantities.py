@@ -18,7 +18,10 @@ from mlefit._solve.objective import polish
 from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH
 
 _STIFFNESS = 1e4  # of a penalty, relative to the likelihood's own curvature
+_MOST_PAID = 5e-3  # of the log-likelihood to a penalty, for its bridge to the target to be sound
+_TIGHTENINGS = 3
 _ITERATIONS = 300
+RESOLUTION = 1e-10  # the least relative change in a function that a penalty can hold it to
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Quantities:
     high: Array
     coordinates: Array  # the free coordinate that each one is, or -1
     function: Callable[[Any], Any]  # traced, from the natural entries to all the quantities
+    derived: bool = False  # a user's function, whose range is not known
 
     @classmethod
     def entries_of(cls, fit: Record) -> "Quantities":
@@ -48,12 +52,8 @@ class Pinning:
     """
 
     def __init__(self, fit: Record, quantities: Quantities, groups: Array) -> None:
-        source = fit._live("A profile")
-        self.problem, self.solution, self.layout = (
-            source.problem,
-            source.solution,
-            source.problem.layout,
-        )
+        self.problem, self.solution, _ = fit._live("A profile")
+        self.layout, self.derived = self.problem.layout, quantities.derived
         self.groups, self.coordinates = groups, quantities.coordinates[groups]
         self.low, self.high = quantities.low[groups], quantities.high[groups]
         self.bounded = np.isfinite(self.low) | np.isfinite(self.high)
@@ -73,14 +73,14 @@ class Pinning:
         self.roots = self.gradients @ basis
 
         # A quantity that leans on a held coordinate has no error of its own to set a first step.
-        held = ~basis.any(axis=1)
+        self.held = held = ~basis.any(axis=1)
         reach = np.where(self.layout.logarithmic, 1, 0.1 * np.abs(point) + 1e-6) * held
-        reach = (
-            reach
-            if self.solution.units is None
-            else np.where(held & (self.solution.units > 0), self.solution.units, reach)
-        )
-        self.errors = np.hypot(row_lengths(self.roots), row_lengths(self.gradients * reach))
+        if (units := self.solution.units) is not None:
+            reach = np.where(held & (units > 0), units, reach)
+        self._moves = np.c_[basis, np.diag(reach)]
+        self.errors = row_lengths(self.gradients @ self._moves)
+        if self.derived:  # only the sign matters, and a function that has levelled off needs one
+            self.errors = np.where(self.errors > 0, np.maximum(self.errors, 1e-100), 1.0)
         self.errors = np.where(self.bounded, np.fmin(self.errors, 1), self.errors)
         kinds = {finding.kind for finding in self.solution.findings}
         self.drifts = bool(kinds & {AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED})
@@ -88,7 +88,7 @@ class Pinning:
         self.inland = point if self.solution.inland is None else self.solution.inland
         self.stranded = self.inland != point
         self.units = row_lengths(basis) + reach
-        self.spread = basis @ basis.T + np.diag(reach**2)
+        self.spread = self._moves @ self._moves.T
 
     def tangents(self, items: Array, directions: Array) -> Array:
         """The move in the coordinates that changes each group by `directions` at least cost."""
@@ -103,15 +103,47 @@ class Pinning:
         size, flat = len(point), np.asarray(self._program(point, self.layout.fixed, index))
         return flat[0], flat[1 : size + 1], flat[size + 1 :].reshape(size, size)
 
+    def _linear_change(self, point: Array, item: int) -> float:
+        """A function's change over one standard error, or over less if it bends sooner."""
+        _, gradient, hessian = self.evaluate(point, self.groups[item, 0])
+        slope = row_lengths(gradient @ self._moves)
+        step = self.spread @ (gradient / slope)
+        return float(slope * np.fmin(1, slope / abs(step @ hessian @ step)))
+
+    def _scales(self, items: Array, targets: Array, guesses: Array) -> Array:
+        """The quantities' natural units near their targets, in which a miss is penalised."""
+        ends = self.low[items], self.high[items]
+        if self.derived:
+            scales = np.array([[self._linear_change(*job)] for job in zip(guesses, items)])
+        else:
+            travelled = np.where(self.bounded[items], 0, np.abs(targets - self.center[items]))
+            scales = np.maximum(self.errors[items], travelled / 4) * free_slope(targets, *ends)
+        least = RESOLUTION / 10 if self.derived else 1e-9
+        return np.maximum(scales, least * np.abs(from_free(targets, *ends)))
+
     def maximize(self, items: Array, targets: Array, guesses: Sequence[Array]) -> "Pinned":
         """The profile of each group in `items` at its targets, from the best of its guesses."""
-        held = np.zeros((len(items), self.problem.size), dtype=bool)
+        scales = self._scales(items, targets, guesses[0])
+        pinned = self._climb(items, targets, scales, guesses)
+        # Where the likelihood is far steeper than at its maximum, it pulls a function off target.
+        for _ in range(_TIGHTENINGS if self.derived else 0):
+            paid = _STIFFNESS / 2 * (((pinned.reached - targets) / scales) ** 2)
+            if not (loose := paid > _MOST_PAID).any():
+                break
+            scales = scales * np.where(loose, np.sqrt(_MOST_PAID / 10 / paid).clip(0.01, 0.1), 1)
+            pinned = self._climb(items, targets, scales, guesses)
+        return pinned
+
+    def _climb(
+        self, items: Array, targets: Array, scales: Array, guesses: Sequence[Array]
+    ) -> "Pinned":
         rows, columns = np.nonzero(~self.penalized[items])
         coordinates = self.coordinates[items][rows, columns]
-        held[rows, coordinates] = True
-        starts = np.array(guesses)
-        starts[:, rows, coordinates] = targets[rows, columns]
-        landscape, jobs = _Penalized(self, items, targets), np.arange(len(items))
+        pins = np.full((len(items), self.problem.size), np.nan)
+        pins[rows, coordinates] = targets[rows, columns]
+        held, jobs = ~np.isnan(pins), np.arange(len(items))
+        starts = np.where(held, pins, guesses)
+        landscape = _Penalized(self, items, targets, scales, pins)
         best = np.argmax([landscape.values(start, jobs) for start in starts], axis=0)
         peaks = ascend(landscape, starts[best, jobs], jobs, held, _ITERATIONS, tolerance=1e-6)
         if self.stranded.any():
@@ -120,30 +152,24 @@ class Pinning:
             again = ascend(landscape, inland, jobs, held, _ITERATIONS, tolerance=1e-6)
             better = again.value > peaks.value + 1e-4
             peaks[better] = again[better]
-        points = peaks.points
+        points = landscape.placed(peaks.points, jobs)
         rough = (self.kinked & ~held).any(axis=1) & np.isfinite(peaks.value)
         for job in np.flatnonzero(rough):
-            alone = _Penalized(self, items[[job]], targets[[job]])
+            alone = _Penalized(self, *(part[[job]] for part in (items, targets, scales, pins)))
             pivots = np.flatnonzero(self.kinked & ~held[job])
             points[job] = polish(alone, points[job], self.units * ~held[job], pivots)
 
-        value, gradient = landscape.derivatives(points, jobs)[:2]
+        value, gradient = landscape.gradients(points, jobs)
         reached, misses = landscape.misses(points, jobs)
         # The penalty took off half of the first-order step from the point reached to the target.
         value = value - _STIFFNESS / 2 * (misses**2).sum(axis=1)
-        slopes = (
-            _STIFFNESS
-            * misses
-            / landscape.scales
-            * free_slope(targets, self.low[items], self.high[items])
-        )
+        stretch = free_slope(targets, self.low[items], self.high[items])
+        slopes = _STIFFNESS * misses / scales * stretch
         slopes[rows, columns] = gradient[rows, coordinates]
-        unreachable = ~(np.abs(misses) < 0.05).all(axis=1)
-        stuck = (np.abs(misses) > 3e-3).any(axis=1)
         settled = rough | ~(peaks.distance > 0.03) | ~np.isfinite(value)
-        return Pinned(
-            points, np.where(unreachable, -np.inf, value), slopes, reached, stuck, settled
-        )
+        value[~(np.abs(misses) < 0.05).all(axis=1)] = -np.inf
+        stuck = (np.abs(misses) > 3e-3).any(axis=1)
+        return Pinned(points, value, slopes, reached, stuck, settled)
 
 
 @dataclass(frozen=True)
@@ -178,14 +204,17 @@ def _compile(problem: Problem, function: Callable[[Any], Any]) -> Callable[..., 
 class _Penalized:
     """The log-likelihood less a penalty for missing targets. `sets` says which job's."""
 
-    def __init__(self, pinning: Pinning, items: Array, targets: Array) -> None:
+    def __init__(
+        self, pinning: Pinning, items: Array, targets: Array, scales: Array, pins: Array
+    ) -> None:
         self.pinning, self.problem, self.layout = pinning, pinning.problem, pinning.layout
         self.groups, self.penalized = pinning.groups[items], pinning.penalized[items]
-        ends = pinning.low[items], pinning.high[items]
-        self.targets = from_free(targets, *ends)
-        travelled = np.where(pinning.bounded[items], 0, np.abs(targets - pinning.center[items]) / 4)
-        self.scales = np.maximum(pinning.errors[items], travelled) * free_slope(targets, *ends)
-        self.scales = np.maximum(self.scales, 1e-9 * np.abs(self.targets))
+        self.targets = from_free(targets, pinning.low[items], pinning.high[items])
+        self.scales, self.pins = scales, pins
+
+    def placed(self, points: Array, jobs: Array) -> Array:
+        """The points with held coordinates exact: a step's rounding can swamp a tiny one."""
+        return np.where(np.isnan(self.pins[jobs]), points, self.pins[jobs])
 
     def _terms(self, points: Array, jobs: Array) -> Any:
         for row, column in np.argwhere(self.penalized[jobs]):
@@ -202,7 +231,9 @@ class _Penalized:
         return self.targets[jobs] + misses * self.scales[jobs], misses
 
     def values(self, points: Array, sets: Array | None = None) -> Array:
-        misses = self.misses(points, np.zeros(len(points), dtype=int) if sets is None else sets)[1]
+        jobs = np.zeros(len(points), dtype=int) if sets is None else sets
+        points = self.placed(points, jobs)
+        misses = self.misses(points, jobs)[1]
         values = self.problem.values(points) - _STIFFNESS / 2 * (misses**2).sum(axis=1)
         return np.where(np.isnan(values), -np.inf, values)
 
@@ -212,8 +243,9 @@ class _Penalized:
     def derivatives(
         self, points: Array, sets: Array | None = None, basis: Array | None = None
     ) -> Derivatives:
-        found = self.problem.derivatives(points, None, basis)
         jobs = np.zeros(len(points), dtype=int) if sets is None else sets
+        points = self.placed(points, jobs)
+        found = self.problem.derivatives(points, None, basis)
         for row, _, miss, gradient, hessian in self._terms(points, jobs):
             if basis is not None:
                 gradient, hessian = gradient @ basis[row], basis[row].T @ hessian @ basis[row]

@@ -59,7 +59,12 @@ def row_draws(problem: Problem, rng: np.random.Generator, by_cluster: bool) -> D
             'sampler and use kind="parametric".'
         )
     weights = np.ones(len(table)) if table.weights is None else table.weights
-    units = np.unique(table.groups, return_inverse=True)[1] if by_cluster else np.arange(len(table))  # type: ignore[arg-type]
+    units = np.arange(len(table))
+    if by_cluster:
+        assert table.groups is not None
+        units = np.unique(table.groups, return_inverse=True)[1]
+        if not units.any():
+            raise DataError("Every row has the same cluster label. Resampling needs many.")
     frequencies = np.ones(units.max() + 1, dtype=int)
     if not by_cluster and table.weights is not None and not table.sampling:
         frequencies, weights = _whole_frequencies(table, "The bootstrap"), np.ones(len(table))
@@ -85,9 +90,8 @@ def model_draws(problem: Problem, point: Array, rng: np.random.Generator, purpos
 
     rule = RowRule(problem, sample, np.zeros(2, dtype=np.uint32))
     for name, shape in rule.shapes.items():
-        wanted = (
-            table.columns[name].shape[0 if model.joint else 1 :] if name in table.columns else None
-        )
+        column = table.columns.get(name)
+        wanted = None if column is None else column.shape[0 if model.joint else 1 :]
         if shape != wanted:
             raise ModelError(
                 f"The sampler of {model.name} draws {name!r} with shape {shape}, but "
@@ -103,9 +107,8 @@ def model_draws(problem: Problem, point: Array, rng: np.random.Generator, purpos
         drawn = {name: values.reshape(copies.columns[name].shape) for name, values in drawn.items()}
         if any(np.isnan(values).any() for values in drawn.values()):
             raise ModelError(f"The sampler of {model.name} gives NaN at the estimates. Check it.")
-        return problem.on(
-            replace(copies, columns={**copies.columns, **drawn}), np.full(count, len(table))
-        )
+        simulated = replace(copies, columns={**copies.columns, **drawn})
+        return problem.on(simulated, np.full(count, len(table)))
 
     return draw
 

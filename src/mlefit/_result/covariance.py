@@ -15,7 +15,7 @@ _NAMES = {
     "opg": "outer product of scores",
     "sandwich": "sandwich (HC0)",
     "cluster": "cluster sandwich, {clusters:,} clusters",
-    "hac": "HAC (Newey-West), {lags} lags",
+    "hac": "HAC (Newey-West), {lags}",
 }
 
 
@@ -32,7 +32,8 @@ class Estimator:
         return self.kind not in ("hessian", "opg")
 
     def __str__(self) -> str:
-        return _NAMES[self.kind].format(lags=self.lags, clusters=self.clusters)
+        lags = "1 lag" if self.lags == 1 else f"{self.lags} lags"
+        return _NAMES[self.kind].format(lags=lags, clusters=self.clusters)
 
 
 def choose_estimator(problem: Problem, kind: Any, lags: int | None, clustered: bool) -> Estimator:
@@ -62,7 +63,8 @@ def choose_estimator(problem: Problem, kind: Any, lags: int | None, clustered: b
         return Estimator(kind)
     problem.need_memory("The HAC covariance")
     if lags is None:
-        return Estimator(kind, int(4 * (problem.n_observations / 100) ** (2 / 9)))
+        usual = int(4 * (problem.n_observations / 100) ** (2 / 9))
+        return Estimator(kind, min(usual, max(int(problem.n_observations) - 1, 0)))
     return Estimator(kind, whole_number(lags, "lags", 0, int(problem.n_observations) - 1))
 
 

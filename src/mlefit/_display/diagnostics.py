@@ -1,0 +1,82 @@
+"""The panel of plots that sets a fitted distribution beside its data."""
+
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._display.plots import label_axes, literal, pyplot
+
+
+class Observed(NamedTuple):
+    """The data's own distribution, and their quantile residuals."""
+
+    places: Array
+    masses: Array
+    located: Array  # whether a mass is known to lie at its place, and not beyond it
+    residuals: Array
+    censored: bool
+
+    @property
+    def label(self) -> str:
+        return "data, allowing for censoring" if self.censored else "data"
+
+
+class Fitted(NamedTuple):
+    """The model's distribution of the response, as its CDF on a grid that spans the data."""
+
+    response: str
+    discrete: bool
+    grid: Array
+    cdf: Array
+
+
+def draw_panel(title: str, data: Observed, model: Fitted) -> Any:
+    """Draw the density, CDF, Q-Q and P-P plots, and return the figure."""
+    figure, grid = pyplot().subplots(2, 2, figsize=(9, 7), layout="constrained")
+    figure.suptitle(literal(title))
+    _density(grid[0, 0], data, model)
+    _cumulative(grid[0, 1], data, model)
+    _residuals(grid[1, 0], grid[1, 1], data.residuals, model.discrete or data.censored)
+    for ax, heading in zip(grid.flat, ("Density", "CDF", "Q-Q", "P-P")):
+        ax.set_title(heading)
+    return figure
+
+
+def _density(ax: Any, data: Observed, model: Fitted) -> None:
+    places, masses = data.places[data.located], data.masses[data.located]
+    middles, shares = (model.grid[1:] + model.grid[:-1]) / 2, np.diff(model.cdf)
+    if model.discrete:
+        ax.hist(places, model.grid + 0.5, weights=masses, color="0.8", rwidth=0.8, label=data.label)
+        ax.plot(middles + 0.5, shares, "o", markersize=4, label="fit")
+    else:
+        count = int(np.clip(np.sqrt(len(data.residuals)), 5, 50))
+        bins, width = np.linspace(model.grid[0], model.grid[-1], count + 1, retstep=True)
+        ax.hist(places, bins, weights=masses / width, color="0.8", label=data.label)
+        ax.plot(middles, shares / np.diff(model.grid), label="fit")
+    label_axes(ax, model.response, "probability" if model.discrete else "density")
+    ax.legend()
+
+
+def _cumulative(ax: Any, data: Observed, model: Fitted) -> None:
+    finite = np.isfinite(data.places)
+    places = np.r_[model.grid[0], data.places[finite], model.grid[-1]]
+    heights = np.cumsum(np.r_[0, data.masses[finite], 0])
+    ax.step(places, heights, where="post", color="0.4", label=data.label)
+    style = "steps-post" if model.discrete else "default"
+    ax.plot(model.grid, model.cdf, drawstyle=style, label="fit")
+    label_axes(ax, model.response, "cumulative probability")
+    ax.legend()
+
+
+def _residuals(quantiles: Any, probabilities: Any, residuals: Array, randomised: bool) -> None:
+    normal, ordered = NormalDist(), np.sort(residuals)
+    even = (np.arange(len(ordered)) + 0.5) / len(ordered)
+    prefix = "randomised " if randomised else ""
+    quantiles.plot([normal.inv_cdf(p) for p in even], ordered, ".")
+    label_axes(quantiles, "normal quantile", f"{prefix}quantile residual")
+    probabilities.plot(even, [normal.cdf(residual) for residual in ordered], ".")
+    label_axes(probabilities, "uniform quantile", f"{prefix}fitted probability")
+    for ax in (quantiles, probabilities):
+        ax.axline((0, 0), slope=1, color="0.4", linewidth=1)

@@ -1,0 +1,43 @@
+"""How far each row or cluster moves the estimates, which sets the acceleration of BCa."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._problem.problem import Problem
+from mlefit._result.covariance import cluster_scores
+from mlefit._solve.solution import Solution
+
+
+class Influence(NamedTuple):
+    """A row's influence is its score along `basis`, times the transpose of `root`."""
+
+    problem: Problem
+    point: Array
+    basis: Array
+    root: Array
+
+    @classmethod
+    def of(cls, problem: Problem, solution: Solution) -> "Influence | None":
+        """The influence on the entries, or None where the model gives no scores."""
+        if not problem.has_scores:
+            return None
+        problem.need_memory("The influence of rows")
+        basis = solution.basis[:, solution.basis.any(axis=0)]
+        return cls(problem, solution.point, basis, problem.layout.push(solution.point, basis))
+
+    def accelerations(self, by_cluster: bool) -> Array:
+        """A sixth of the skewness of the influence, which the jackknife only approximates."""
+        problem, point, basis, root = self
+        table, moments = problem.table, np.zeros((2, len(root)))
+        root = np.nan_to_num(root / np.abs(root).max(axis=1, initial=0)[:, None])
+        if by_cluster:
+            influence = cluster_scores(problem, point, basis)[1] @ root.T
+            moments += [(influence**power).sum(axis=0) for power in (2, 3)]
+        elif basis.size:
+            for at, scores in problem.scores(point, basis):
+                weights = np.ones(len(scores)) if table.weights is None else table.weights[at]
+                influence = scores @ root.T
+                moments += [weights ** (k if table.sampling else 1) @ influence**k for k in (2, 3)]
+        return np.nan_to_num(moments[1] / (6 * moments[0] ** 1.5))
