@@ -28,6 +28,8 @@ def aligned_copy(values: Array) -> Array:
 def read_column(name: str, source: Any, dates_as_text: bool = False) -> Column:
     """Numbers become float64, with NaN where missing; text stays text, with None."""
     if not isinstance(source, np.ndarray | list):
+        if hasattr(source, "__dask_graph__"):
+            raise DataError(f"This needs column {name!r} in memory. Call .compute() on it first.")
         wrapped = nw.from_native(source, allow_series=True, pass_through=True)
         if isinstance(wrapped, nw.DataFrame):
             return _read_frame(name, wrapped)

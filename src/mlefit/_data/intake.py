@@ -257,7 +257,7 @@ def _complete_rows(
 
 
 def _check_weights(column: Column, title: str, table: Table) -> None:
-    if column.kind == "text":
+    if column.kind == "text" and len(column.values):
         raise _text_error(title, column, table)
     if len(rows := np.flatnonzero(column.values < 0)):
         raise DataError(
@@ -289,7 +289,7 @@ def _with_numbers(
     values, labels = {}, {}
     for name, column in columns.items():
         values[name] = column.values
-        if column.kind == "text":
+        if column.kind == "text" and len(column.values):
             if name not in shaping or column.values.ndim != 1:
                 raise _text_error(name, column, table)
             codes, found = encode(column)

@@ -1,5 +1,6 @@
 """Checked data: complete rows of numbers, with their weights and groups."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -37,6 +38,11 @@ class Table:
         """The number of rows, counting each as often as its frequency says."""
         total = len(self) if self.weights is None or self.sampling else float(self.weights.sum())
         return int(total) if total % 1 == 0 else total
+
+    @property
+    def width(self) -> int:
+        """The count of numbers in a row."""
+        return sum(math.prod(values.shape[1:]) for values in self.columns.values())
 
     @property
     def original_rows(self) -> Array:

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlefit._data.intake import read_table
+from mlefit._data.partitions import is_lazy
 from mlefit._data.table import Table
 from mlefit._declare.model import Model, checked_model
 from mlefit._problem.entries import resolve
 from mlefit._problem.layout import Layout
+from mlefit._problem.partitioned import PartitionedProblem, Partitions
 from mlefit._problem.problem import Problem
 from mlefit._problem.tracing import trace_density
 
@@ -23,12 +25,19 @@ def make_problem(
 
     With `natural`, the coordinates are the natural entries and no constraint is enforced.
     """
-    model, table = read_table(checked_model(model), data, **reading)
-    if table.sampling and table.weights is not None:
-        # Their scale is arbitrary, and would otherwise set what counts as one standard error.
-        table = table.scaled(float(table.weights.mean()))
+    source = None
+    if is_lazy(data):
+        source = Partitions(checked_model(model), data, reading)
+        table = source.head()
+    else:
+        model, table = read_table(checked_model(model), data, **reading)
+        if table.sampling and table.weights is not None:
+            # Their scale is arbitrary, and would otherwise set what counts as one standard error.
+            table = table.scaled(float(table.weights.mean()))
     layout = make_layout(model, table, fixed)
     layout = layout.unconstrained() if natural else layout
+    if source is not None:
+        return PartitionedProblem(source, layout, table)
     return Problem(model, layout, trace_density(model, layout, table), table)
 
 

@@ -76,7 +76,10 @@ def _wraps_negative_index(addition: Equation, jaxpr: Jaxpr) -> bool:
     for test in jaxpr.eqns:
         if test.primitive.name == "lt" and getattr(test.invars[1], "val", None) == 0:
             wanted = [test.outvars[0], test.invars[0], addition.outvars[0]]
-            if any(all(any(v is w for v in e.invars) for w in wanted) for e in jaxpr.eqns):
+            distinct = wanted[1] is not wanted[2]
+            if distinct and any(
+                all(any(v is w for v in e.invars) for w in wanted) for e in jaxpr.eqns
+            ):
                 return True
     return False
 
@@ -179,8 +182,13 @@ def _nan_derivative(problem: Problem, point: Array) -> str:
     if not len(rows := np.flatnonzero(~np.isfinite(by_row))):
         return ""
     row = columns if density.joint else [values[rows[0]] for values in columns]
-    by_step = jax.jit(lambda r: bends(lambda at: run(*density.inputs(at, fixed), *r)))(row)
-    faulty = (e for e, bend in zip(steps, by_step) if not np.isfinite(bend).all())
+
+    def each_step(at: Any) -> Any:
+        return run(*density.inputs(at, fixed), *row)
+
+    # An operation that is itself not finite sits in an unused branch, or the row would not be.
+    outcomes = zip(steps, *jax.jit(lambda: (each_step(point), bends(each_step)))())
+    faulty = (e for e, x, bend in outcomes if np.isfinite(x).all() and not np.isfinite(bend).all())
     place = f" in {table.name_rows(rows)}" if len(by_row) == len(table) else ""
     return (
         f"The derivative of {jaxprs.describe(next(faulty, steps[-1]))} is not finite{place}; "

@@ -123,6 +123,10 @@ class Layout:
                 marks[self.coordinates[piece.name]] = piece.constraint.logarithmic()
         return marks
 
+    def extreme(self, point: Array) -> Array:
+        """Coordinates so far out that powers of their entries begin to overflow."""
+        return np.abs(point) > np.where(self.logarithmic, 120, 1e52)
+
     def entries_of(self, coordinate: int, point: Array) -> list[int]:
         """The entries to name when a coordinate is in trouble."""
         if self.owners[coordinate] >= 0:

@@ -11,6 +11,7 @@ from mlefit._base import Array
 from mlefit._data.intake import regroup
 from mlefit._data.table import Table
 from mlefit._declare.model import Model
+from mlefit._errors import DataError, ModelError
 from mlefit._problem import differences
 from mlefit._problem.layout import Layout
 from mlefit._problem.programs import MODES, Density, Task
@@ -18,6 +19,7 @@ from mlefit._problem.rows import Blocks, Tiles
 from mlefit._problem.tracing import trace_density
 
 _T = TypeVar("_T")
+_GROWTH = 16
 _HOPELESS = -1e30  # below this, NaN derivatives are plain overflow
 
 
@@ -50,6 +52,8 @@ class Problem:
         self.n_sets = 1 if lengths is None else len(lengths)
         self.n_rows = len(table)
         self.n_dropped = table.dropped
+        self.largest_sample = 0 if model.joint else self.n_rows // 8
+        self._samples: dict[int, list[Problem]] = {}
         self.n_observations = table.n_observations
         if model.joint and (shape := density.jaxpr.out_avals[0].shape):
             self.n_observations = shape[0]
@@ -123,10 +127,21 @@ class Problem:
         """The problem of one data set."""
         return self if self.lengths is None else self.on(self.select(np.array([index])).table)
 
-    def sample(self, size: int, rng: np.random.Generator) -> "Problem":
-        """The problem of about `size` rows, drawn one from each stretch of the data."""
-        stride = self.n_rows / size
-        return self.on(self.table.take(((np.arange(size) + rng.random(size)) * stride).astype(int)))
+    def take(self, rows: Array) -> Table:
+        """The rows at these sorted positions."""
+        return self.table.take(rows)
+
+    def samples(self, seed: int) -> list["Problem"]:
+        """Ever larger samples, on which the early work is cheap. Each is spread over all rows."""
+        if seed not in self._samples:
+            sizes = 1024 * 2 ** max(0, (self.size - 1).bit_length() - 5) * _GROWTH ** np.arange(8)
+            rng, larger = np.random.default_rng(seed), self
+            self._samples[seed] = []
+            for size in sizes[sizes <= self.largest_sample][::-1]:
+                rows = (np.arange(size) + rng.random(size)) * (larger.n_rows / size)
+                larger = self.on(larger.take(rows.astype(int)))
+                self._samples[seed].insert(0, larger)
+        return self._samples[seed]
 
     def map(self, function: Callable[["Problem"], _T]) -> list[_T]:
         """Apply a function to each part of the rows that is in one memory, in order."""
@@ -145,6 +160,9 @@ class Problem:
         """A task's sum over rows."""
         self.on_evaluation()
         self.evaluations += len(packed) * (task.kind != "value")
+        return self._sum(task, packed, sets)
+
+    def _sum(self, task: Task, packed: Array, sets: Array | None) -> Array:
         return self.rows.total(self.density, task, packed, sets)  # type: ignore[arg-type]
 
     def partial_values(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
@@ -194,6 +212,8 @@ class Problem:
                 sums[wanted] = self.total(
                     task, packed[wanted], None if sets is None else sets[wanted]
                 )
+            except (DataError, ModelError):
+                raise
             except (NotImplementedError, TypeError, ValueError) as error:
                 self.density.unavailable[task] = str(error)
                 continue
@@ -227,7 +247,8 @@ class Problem:
 
         value = values(point[None])
         size = self.size
-        if size > differences.MOST_PARAMETERS or not value[0] > _HOPELESS:
+        overflowing = not value[0] > _HOPELESS or self.layout.extreme(point).any()
+        if size > differences.MOST_PARAMETERS or overflowing:
             return np.r_[value, np.full(size * (1 if basis is None else 1 + size), np.nan)]
         self.differenced = True
         moves = self._moves(values, point, np.eye(size) if basis is None else basis)
@@ -242,6 +263,7 @@ class Problem:
 
     def traced(self, point: Any) -> Any:
         """The log-likelihood as a JAX function."""
+        self.need_memory("An optimizer that traces the objective, as optax's line searches do,")
         columns = [self.table.columns[k].astype(kind) for k, kind in self.density.types.items()]
         weights = 1.0 if self.table.weights is None else self.table.weights
         return self.density.total(point, self.layout.fixed, columns, weights)

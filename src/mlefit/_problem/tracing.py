@@ -14,6 +14,7 @@ from mlefit._data.table import Table
 from mlefit._declare.model import Model
 from mlefit._errors import DataError, ModelError, listing, warn
 from mlefit._problem import jaxprs
+from mlefit._problem.conventions import absent_logs_vanish
 from mlefit._problem.fingerprint import fingerprint
 from mlefit._problem.jaxprs import Jaxpr, Marks
 from mlefit._problem.layout import Layout
@@ -49,6 +50,12 @@ def trace_density(model: Model, layout: Layout, table: Table) -> Density:
     density = remembered(key, lambda: _trace(model, layout, table))
     if density.caution:
         warn(density.caution)
+    check_types(model, density, table)
+    return density
+
+
+def check_types(model: Model, density: Density, table: Table) -> None:
+    """Refuse fractions in a column that the density needs as an index or a flag."""
     for name, kind in density.types.items():
         values = table.columns[name]
         if kind != values.dtype.name and len(rows := rows_where(values != values.astype(kind))):
@@ -56,7 +63,6 @@ def trace_density(model: Model, layout: Layout, table: Table) -> Density:
                 f"{model.name} uses column {name!r} as an index or a flag, but it is "
                 f"{values[rows[0]]} in {table.name_rows(rows)}. Give it whole numbers."
             )
-    return density
 
 
 def _trace(model: Model, layout: Layout, table: Table) -> Density:
@@ -80,6 +86,7 @@ def _trace(model: Model, layout: Layout, table: Table) -> Density:
     _check_use(model, layout, jaxpr)
     caution = _check_precision(model, jaxpr)
     sizes = tuple(piece.size for piece in layout.pieces)
+    jaxpr = jaxprs.rewrite(jaxpr, absent_logs_vanish, [Marks(["parameter"])] * (len(sizes) + 1))
     return remembered(
         key and (key, model.joint, *types),
         lambda: Density(jaxpr, sizes, len(layout.fixed), types, model.joint, caution),

@@ -90,10 +90,11 @@ def ascend(
 
     longest = np.where(landscape.layout.logarithmic, _LONGEST_LOG_STEP, np.inf)
     end = climb(evaluate, points, longest, max_iterations=max_iterations, **options)
-    scale, strength, basis = _whiten(end.hessian)
+    scale, strength, basis = _whiten(end.hessian, held)
     slope = (end.gradient[:, None] @ basis)[:, 0]
     if held is not None:
-        basis = basis * ~held[:, :, None]
+        directions = np.arange(size) < (~held).sum(axis=1)[:, None]
+        basis = basis * (~held[:, :, None] & directions[:, None, :])
     gradient = end.gradient if held is None else np.where(held, full_gradient, end.gradient)
     peaks = Peaks(end.points, end.value, gradient, basis, slope, strength, scale, end.iterations)
     weakest = np.abs(strength).min(axis=1, initial=1)
@@ -111,9 +112,9 @@ def _without(gradient: Array, hessian: Array, held: Array) -> tuple[Array, Array
     return np.where(held, 0, gradient), np.where(crossed, -np.eye(held.shape[1]), hessian)
 
 
-def _whiten(hessian: Array) -> tuple[Array, Array, Array]:
+def _whiten(hessian: Array, held: Array | None = None) -> tuple[Array, Array, Array]:
     usable = np.isfinite(hessian).all(axis=(1, 2))
-    scale, strength, vectors = spectrum(np.where(usable[:, None, None], -hessian, 0.0))
+    scale, strength, vectors = spectrum(np.where(usable[:, None, None], -hessian, 0.0), held)
     basis = vectors / scale[:, :, None] / np.sqrt(np.maximum(np.abs(strength), 1e-16))[:, None, :]
     return scale, strength, basis
 

@@ -88,7 +88,7 @@ def _regular_part(problem: Problem, point: Array) -> tuple[Peaks, Array, Array]:
             return peak, held, noise
         strength = np.abs(peak.strength[0, failing])
         failing = failing[(strength < 1e-9) | (strength == strength.min())]
-        directions = peak.scale[0, :, None] * peak.basis[0][:, failing]
+        directions = np.nan_to_num(peak.scale[0, :, None] * peak.basis[0][:, failing])
         held[_most_involved(directions)] = True
 
 
@@ -122,7 +122,7 @@ class _Survey:
         )
         following = self.basis @ (self.basis.T @ hessian[:, self.pivots])
         self.directions = (np.eye(problem.size)[:, self.pivots] + following).T
-        own = 1e6 / np.sqrt(np.abs(hessian.diagonal()[self.pivots]))
+        own = 1e4 / np.sqrt(np.abs(hessian.diagonal()[self.pivots]))
         size = np.abs(self.point[self.pivots])
         logarithmic = self.layout.logarithmic[self.pivots]
         limits = np.where(logarithmic, size + 50, np.maximum(np.minimum(own, 1e25), 4 * size))
@@ -192,8 +192,8 @@ class _Survey:
         )
         pinned = (gap < 1e-6 * np.abs(back - self.natural)) & np.isfinite(gap)
         entries = self._entries(pivot, self._moved(onward) | pinned)
-        change = (np.abs(ends - self.natural)[list(entries)] for ends in (onward, back))
-        arrives = (next(change) <= 1e-2 * next(change)).all()
+        ahead, behind = np.abs(onward - self.natural), np.abs(back - self.natural)
+        arrives = ((ahead <= 1e-2 * behind) | ~self._moved(onward)).all()
         return Finding(AT_BOUND if arrives else NO_MAXIMUM, entries)
 
     def _kink(self, pivot: int, direction: Array, pair: tuple[Side, Side]) -> Finding:
@@ -201,7 +201,7 @@ class _Survey:
         both = np.array([direction, -direction])
         limit = 1e4 * max(side.distance for side in pair)
         distances, falls = self.walker.departures(both, np.full(2, limit), change=0.5)
-        ends = (self.point + distances[:, None] * both)[np.isfinite(falls) & (falls > 0)]
+        ends = (self.point + 0.99 * distances[:, None] * both)[np.isfinite(falls) & (falls > 0)]
         shift = np.zeros_like(self.natural)
         if len(ends):
             held = np.tile(self.held, (len(ends), 1))

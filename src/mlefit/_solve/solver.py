@@ -1,6 +1,5 @@
 """The whole path from a problem and a start to a solution."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +24,6 @@ from mlefit._solve.solution import NOISE_MARGIN, Solution, Stage
 from mlefit.optimizers import Newton, Optimizer
 
 _ONE_SET = np.zeros(1, dtype=int)
-_SAMPLE_GROWTH = 16
 _EASY_CLIMB = 25  # iterations
 _TIMID: tuple[dict[str, Any], ...] = (
     {"damping": 1e-3, "caution": 0.0},
@@ -150,7 +148,7 @@ def _single_start(
     """The start with its gaps filled. If it is infeasible, a search's best, or else None."""
     start = given
     if np.isnan(given).any():
-        small = next(_samples(problem, seed), problem)
+        small = [*problem.samples(seed), problem][0]
         start = ranked_starts(small, given, seed)[0][0, 0]
     if np.isfinite(problem.values(start[None])[0]):
         return start
@@ -161,18 +159,9 @@ def _single_start(
     return feasible_starts(problem, np.full(problem.size, np.nan), seed)[0] if searching else None
 
 
-def _samples(problem: Problem, seed: int) -> Iterator[Problem]:
-    """Ever larger samples of the rows, on which the early work is cheap."""
-    size = 1024 * 2 ** max(0, int(np.ceil(np.log2(problem.size / 32))))
-    rng = np.random.default_rng(seed)
-    while not problem.model.joint and 8 * size <= problem.n_rows:
-        yield problem.sample(size, rng)
-        size *= _SAMPLE_GROWTH
-
-
 def _warmed_up(problem: Problem, points: Array, seed: int, skip: int = 0) -> Array:
     """Move each point to the nearby maximum of growing samples, while that is a regular one."""
-    for sample in list(_samples(problem, seed))[skip:]:
+    for sample in problem.samples(seed)[skip:]:
         peaks = ascend(sample, points, max_iterations=100, tolerance=1e-3)
         good = regular(sample, peaks, np.zeros(len(points), dtype=int))
         points = np.where(good[:, None], peaks.points, points)
@@ -182,7 +171,7 @@ def _warmed_up(problem: Problem, points: Array, seed: int, skip: int = 0) -> Arr
 def _search(problem: Problem, seed: int) -> Solution:
     """Search on the smallest sample that behaves like the whole, then finish on all rows."""
     nothing = np.full(problem.size, np.nan)
-    for level, sample in enumerate(_samples(problem, seed), start=1):
+    for level, sample in enumerate(problem.samples(seed), start=1):
         starts, feasible = ranked_starts(sample, nothing, seed)
         if not feasible.any():
             break

@@ -17,12 +17,15 @@ def find_spike(problem: Problem, point: Array) -> Solution | None:
     layout = problem.layout
     value, gradient, _ = (part[0] for part in problem.derivatives(point[None]))
     noise = _noise(problem, point[None])[0]
-    natural, logarithmic = layout.natural(point), layout.logarithmic
-    gap = np.minimum(natural - layout.entries.low, layout.entries.high - natural)
-    touching = (layout.owners >= 0) & (gap < 1e-12 * np.abs(natural))[layout.owners]
-    extreme = np.abs(point) > np.where(logarithmic, 150, 1e60)
+    logarithmic = layout.logarithmic
     pushing = ~(gradient * np.where(logarithmic, np.sign(point), point) < 1e-2)
-    culprits = (touching | extreme) & pushing
+    culprits = layout.extreme(point) & pushing
+    # Beside a bound other than zero, the entries run out of digits long before the coordinate.
+    if len(far := np.flatnonzero(logarithmic & (np.abs(point) > 14))):
+        back = point - 2 * np.sign(point) * np.eye(problem.size)[far]
+        natural = layout.natural(point)
+        unmoved = (np.abs(layout.natural(back) - natural) <= 1e-10 * np.abs(natural)).all(axis=1)
+        culprits[far] |= unmoved & (value - problem.values(back) > 0.5)
     if not culprits.any() and not noise > UNRESOLVED:
         return None
     if not culprits.any():

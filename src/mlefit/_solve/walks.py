@@ -78,13 +78,13 @@ class Walker:
             return side
         near, near_point = 0.0, self.point
         logarithmic = pivot is not None and self.problem.layout.logarithmic[pivot]
-        for _ in range(8):
+        for _ in range(14 if logarithmic else 8):
             guess = self._guess(direction, near, near_point, distance)
             point, fall, gradient = self.profile(guess, pivot)
             if abs(fall) > self.tolerance and not self._is_noise(point, fall):
                 break
             near, near_point, side.level = distance, point, point
-            distance += min(7 * distance, 3) if logarithmic else 7 * distance
+            distance += min(7 * distance, 4) if logarithmic else 7 * distance
         else:
             return side
         if fall < 0:
@@ -136,5 +136,9 @@ class Walker:
         back = 3 * fall / -(gradient @ direction)
         if not 0 < back < 0.6 * distance:
             return False
-        guess = point + (self.point - point) * back / distance
-        return 1e-3 * fall < self.profile(guess, pivot)[1] < 0.6 * fall
+        # A coordinate that ran to its bound on the way out may not return, so start afresh too.
+        guesses = (
+            point + (self.point - point) * back / distance,
+            self.point + (distance - back) * direction,
+        )
+        return 1e-3 * fall < min(self.profile(guess, pivot)[1] for guess in guesses) < 0.6 * fall

@@ -25,8 +25,12 @@ class Climb(NamedTuple):
     iterations: Array
 
 
-def spectrum(matrix: Array) -> tuple[Array, Array, Array]:
-    """The scale that makes matrices free of units, and their eigen-decompositions after it."""
+def spectrum(matrix: Array, apart: Array | None = None) -> tuple[Array, Array, Array]:
+    """The scale that makes matrices free of units, and their eigen-decompositions after it.
+
+    Coordinates marked `apart`, which must have no cross terms, get the highest eigenvalues, so
+    that they cannot mix with the others through a tie.
+    """
     scale = np.sqrt(np.abs(matrix.diagonal(axis1=1, axis2=2)))
     scale[scale < 1e-140] = 1.0
     scaled = matrix / scale[:, :, None] / scale[:, None, :]
@@ -37,6 +41,8 @@ def spectrum(matrix: Array) -> tuple[Array, Array, Array]:
         scaled = np.nan_to_num(
             scaled / excess[:, :, None] / excess[:, None, :], posinf=1, neginf=-1
         )
+    if apart is not None:
+        scaled = scaled * np.where(apart, 4 * apart.shape[1], 1)[:, :, None]
     return scale, *np.linalg.eigh(scaled)
 
 

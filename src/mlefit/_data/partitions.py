@@ -1,0 +1,80 @@
+"""Cut Dask collections into partitions that each read like data in memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mlefit._declare.model import Model
+from mlefit._errors import DataError, ModelError, listing
+
+EXTRAS = ("weights", "sampling_weights", "groups")
+
+
+def is_lazy(data: Any) -> bool:
+    """Whether data are a Dask collection, or a mapping that holds one."""
+    items = data.values() if isinstance(data, Mapping) else [data]
+    return any(hasattr(item, "__dask_graph__") for item in items)
+
+
+def split(model: Model, data: Any, reading: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Delayed partitions, and the arguments with which `read_table` reads each of them."""
+    _check_model(model)
+    reading = dict(reading)
+    arrays = {
+        f"<{key}>": reading[key] for key in EXTRAS if not isinstance(reading.get(key), str | None)
+    }
+    wanted = {*model.columns, *model.optional_columns}
+    wanted.update(reading[key] for key in EXTRAS if isinstance(reading.get(key), str))
+    reading |= {name.strip("<>"): name for name in arrays}
+    if hasattr(data, "columns"):
+        # Selecting first lets Dask skip the other columns when it reads files.
+        present = [name for name in data.columns if name in wanted]
+        if not arrays:
+            return (data[present] if wanted <= set(present) else data).to_delayed(), reading
+        data = {name: data[name] for name in present}
+    elif not isinstance(data, Mapping):
+        data = {model.columns[0]: data}
+    columns = {name: data[name] for name in data if name in wanted} or dict(data)
+    return _aligned(columns | arrays), reading
+
+
+def _check_model(model: Model) -> None:
+    if model.joint:
+        raise ModelError(
+            "A joint model needs whole columns at once, so it cannot run on Dask data. "
+            "Call .compute() on the data first."
+        )
+    if model.designs:
+        raise ModelError(
+            "A formula's coding must be learnt from all rows, so it cannot run on Dask data. "
+            'Build the design as columns, as in {"y": frame["y"], "X": frame[names]}.'
+        )
+
+
+def _aligned(columns: Mapping[str, Any]) -> list[Any]:
+    """A dict of delayed pieces for each partition. Arrays are cut as the first lazy column is."""
+    import dask.array
+
+    leader = next(column for column in columns.values() if is_lazy(column))
+    chunks = leader.chunks[0] if hasattr(leader, "chunks") else (np.nan,)
+    count = len(chunks) if hasattr(leader, "chunks") else leader.npartitions
+    pieces = {}
+    for name, column in columns.items():
+        if hasattr(column, "divisions"):
+            pieces[name] = column.to_delayed()
+        elif np.ndim(column) == 0:
+            pieces[name] = [column] * count
+        else:
+            array = dask.array.asarray(column)
+            rows = chunks if array.shape[0] == sum(chunks) else array.chunks[0]
+            cut = {axis: -1 for axis in range(1, array.ndim)}
+            cut |= {} if rows == array.chunks[0] else {0: rows}
+            pieces[name] = list((array.rechunk(cut) if cut else array).to_delayed().ravel())
+    if len({len(parts) for parts in pieces.values()}) > 1:
+        found = listing(f"{name.strip('<>')} has {len(parts)}" for name, parts in pieces.items())
+        raise DataError(
+            f"The columns differ in length or in their number of partitions: {found}. "
+            "Take them all from one Dask DataFrame, or from arrays of one length."
+        )
+    return [dict(zip(pieces, parts)) for parts in zip(*pieces.values())]

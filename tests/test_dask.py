@@ -1,0 +1,172 @@
+"""Dask data give the in-memory result, on the local scheduler and on a real cluster."""
+
+import os
+import threading
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from common import assert_right, design, log_normal, normal, poisson, rng
+from distributed import Client, LocalCluster
+
+import mlefit as ml
+
+SLOPE_UNIT = jnp.asarray(1 / 3)  # a float64 constant, which must not arrive as float32
+
+
+@ml.model(a=ml.real(), b=ml.real())
+def counts(y, x, a, b):
+    return poisson(y, jnp.array([1, x * SLOPE_UNIT]), jnp.array([a, b]))
+
+
+def make_frame(n=9000):
+    g = rng(0)
+    x, firm = g.normal(size=n), g.integers(0, 40, n)
+    y = g.poisson(np.exp(0.3 * x + g.normal(size=40)[firm] / 3))
+    return pd.DataFrame({"y": y, "x": x, "firm": [f"f{i}" for i in firm], "w": g.integers(0, 4, n)})
+
+
+FRAME = make_frame()
+
+
+def in_parts(frame, folder):
+    """Parquet files of unequal length, one of them empty."""
+    for index, (start, end) in enumerate([(0, 0), (0, 7), (7, 900), (900, 900), (900, None)]):
+        frame[start:end].to_parquet(folder / f"part.{index}.parquet")
+    return dd.read_parquet(folder)
+
+
+@pytest.fixture(scope="module")
+def parts(tmp_path_factory):
+    return in_parts(FRAME, tmp_path_factory.mktemp("parts"))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    local["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **local) as workers,
+        Client(workers, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(params=["local", "cluster"])
+def scheduler(request):
+    chosen = "threads" if request.param == "local" else request.getfixturevalue("cluster")
+    with dask.config.set(scheduler=chosen):
+        yield
+
+
+def assert_same(fit, expected):
+    assert fit.ok and fit.n_observations == expected.n_observations
+    assert fit.loglik == pytest.approx(expected.loglik, rel=1e-12)
+    np.testing.assert_allclose(
+        fit.to_frame()["estimate"], expected.to_frame()["estimate"], rtol=1e-9
+    )
+    np.testing.assert_allclose(
+        fit.to_frame()["standard_error"], expected.to_frame()["standard_error"], rtol=1e-9
+    )
+
+
+@pytest.mark.usefixtures("scheduler")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"covariance": "sandwich", "weights": "w"}, {"cluster": "firm", "sampling_weights": "w"}],
+    ids=["plain", "sandwich", "cluster"],
+)
+def test_partitions_match_memory(parts, options):
+    assert_same(ml.fit(counts, parts, **options), ml.fit(counts, FRAME, **options))
+
+
+def test_later_inference(parts):
+    fit, in_memory = ml.fit(counts, parts), ml.fit(counts, FRAME)
+    reference = sm.Poisson(FRAME.y, design(FRAME.x / 3)).fit(
+        disp=0,
+        cov_type="cluster",
+        cov_kwds={"groups": FRAME.firm.factorize()[0], "use_correction": False},
+    )
+    errors = reference.bse * np.sqrt(40 / 39)
+    assert_right(
+        fit.with_covariance(cluster="firm"),
+        *(dict(zip("ab", x)) for x in (reference.params, errors)),
+    )
+    assert fit.confint(method="profile")["b"] == pytest.approx(
+        in_memory.confint(method="profile")["b"]
+    )
+    assert ml.compare(fit, in_memory).differences == pytest.approx([0, 0], abs=1e-8)
+
+
+def test_arrays_with_different_chunks_and_matrices_from_frames(parts):
+    y, X = FRAME.y.to_numpy(), design(FRAME.x)
+    expected = ml.fit(poisson, {"y": y, "X": X}, weights=FRAME.w)
+    arrays = {"y": da.from_array(y, 4000), "X": da.from_array(X, (2500, 1))}
+    assert_same(ml.fit(poisson, arrays, weights=FRAME.w.to_numpy()), expected)
+    columns = {"y": parts.y, "X": parts.assign(one=1)[["one", "x"]]}
+    assert_same(ml.fit(poisson, columns, weights=parts.w), expected)
+    assert_same(ml.fit(normal, arrays["y"]), ml.fit(normal, y))
+
+
+@pytest.mark.usefixtures("scheduler")
+def test_a_bad_row_is_named_with_its_partition(tmp_path):
+    frame = FRAME.astype({"y": float})
+    frame.loc[10, "x"], frame.loc[905, "y"] = np.nan, -1
+    broken = in_parts(frame, tmp_path)
+    with pytest.raises(ml.DataError, match="'x' has missing values in row 3 of partition 2"):
+        ml.fit(counts, broken)
+    with pytest.raises(ml.DataError, match="not finite for row 5 of partition 4"):
+        ml.fit(counts, broken, missing="drop")
+
+
+def test_a_worker_killed_in_the_middle_of_a_fit(cluster, tmp_path):
+    def fragile(part, log=str(tmp_path)):
+        calls = len(os.listdir(log))
+        open(f"{log}/{os.getpid()}.{calls}.{threading.get_ident()}", "w").close()
+        if calls >= 14 and not os.path.exists(f"{log}/killed"):
+            open(f"{log}/killed", "w").close()
+            os._exit(1)
+        return part
+
+    frame = dd.from_pandas(FRAME, npartitions=4)
+    before = set(cluster.run(os.getpid).values())
+    with dask.config.set(scheduler=cluster):
+        fit = ml.fit(counts, frame.map_partitions(fragile, meta=frame._meta))
+    assert before - set(cluster.run(os.getpid).values())
+    assert_same(fit, ml.fit(counts, FRAME))
+
+
+@pytest.mark.parametrize(
+    ("request_", "words"),
+    [
+        (lambda d: ml.fit(counts, d, covariance="hac"), "HAC.*compute"),
+        (lambda d: ml.fit(counts, d).bootstrap(10), "bootstrap.*compute"),
+        (lambda d: ml.fit(counts, d, optimizer=optax.lbfgs()), "line searches.*compute"),
+        (lambda d: ml.fit_many(counts, d, by="firm"), "compute"),
+        (
+            lambda d: ml.fit(ml.joint_model(m=ml.real())(lambda y, m: log_normal(y, m, 1)), d),
+            "joint",
+        ),
+        (lambda d: ml.fit(ml.regression(normal, mu="x"), d), "formula"),
+        (
+            lambda d: ml.fit(ml.model(m=ml.real("w"))(lambda y, w, m: y * m[w]), d),
+            "levels of column 'w'",
+        ),
+        (lambda d: ml.fit(counts, d, weights=np.ones(9000)), "partitions"),
+        (lambda d: ml.fit(counts, d.rename(columns={"x": "X"})), "no column 'x'"),
+        (lambda d: ml.fit(counts, d[d.y < 0]), "empty"),
+    ],
+)
+def test_refusals(parts, request_, words):
+    with pytest.raises((ml.DataError, ml.ModelError), match=words):
+        request_(parts)

@@ -1,0 +1,114 @@
+"""The reference model's numbers, evaluation at a point, and storing a fit."""
+
+import dataclasses
+import json
+import pickle
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from common import TREES, assert_right, flagged, log_normal, normal, normal_truth
+from statsmodels.tsa.ar_model import AutoReg
+
+import mlefit as ml
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_the_closed_form():
+    fit = ml.fit(normal, TREES)
+    assert_right(fit, *normal_truth(TREES), within=1e-9, rtol=1e-7)
+    loglik = scipy.stats.norm.logpdf(TREES, TREES.mean(), TREES.std()).sum()
+    assert (fit.loglik, fit.aic, fit.bic) == pytest.approx(
+        (loglik, 4 - 2 * loglik, 2 * np.log(12) - 2 * loglik), rel=1e-13
+    )
+    np.testing.assert_allclose(fit.correlation, np.eye(2), atol=1e-7)
+    assert type(fit.estimates["mu"]) is float and fit.labels == ["mu", "sigma"]
+    half = scipy.stats.norm.ppf(0.95) * TREES.std() / np.sqrt(12)
+    assert fit.confint(0.9)["mu"] == pytest.approx((TREES.mean() - half, TREES.mean() + half))
+    assert fit.to_frame().loc["sigma", "estimate"] == pytest.approx(TREES.std())
+
+
+def test_value_score_and_information_at_a_point():
+    at, d = {"mu": 122, "sigma": 20}, TREES - 122
+    assert ml.loglik(normal, TREES, at) == pytest.approx(scipy.stats.norm.logpdf(d, 0, 20).sum())
+    score = {"mu": d.sum() / 400, "sigma": d @ d / 8000 - 12 / 20}
+    assert ml.score(normal, TREES, at) == pytest.approx(score, rel=1e-12)
+    cross = 2 * d.sum() / 8000
+    expected = [[12 / 400, cross], [cross, 3 * d @ d / 20**4 - 12 / 400]]
+    np.testing.assert_allclose(ml.information(normal, TREES, at), expected, rtol=1e-12)
+
+
+def test_a_surface():
+    mu, sigma = np.arange(50, 201), np.arange(10, 41)
+    surface = ml.surface(normal, TREES, {"sigma": sigma, "mu": mu})
+    expected = scipy.stats.norm.logpdf(TREES[:, None, None], mu, sigma[:, None]).sum(axis=0)
+    np.testing.assert_allclose(surface.loglik, expected, rtol=1e-12)
+    assert surface.maximum == {"sigma": 21, "mu": 123} and len(surface.to_frame()) == expected.size
+    line = ml.surface(normal, TREES, {"mu": mu}, fixed={"sigma": 20})
+    np.testing.assert_allclose(line.loglik, expected[10], rtol=1e-12)
+
+
+@pytest.mark.parametrize("reduce", [jnp.asarray, jnp.sum], ids=["contributions", "total"])
+def test_a_joint_model(reduce):
+    @ml.joint_model(c=ml.real(), phi=ml.interval(-1, 1), sigma=ml.positive())
+    def autoregression(y, c, phi, sigma):
+        return reduce(log_normal(y[1:], c + phi * y[:-1], sigma))
+
+    fit, reference = ml.fit(autoregression, TREES), AutoReg(TREES, 1).fit()
+    assert_right(fit, *(dict(zip(("c", "phi"), x)) for x in (reference.params, reference.bse)))
+    with pytest.raises(ml.ModelError, match="cannot be weighted"):
+        ml.fit(autoregression, TREES, weights=np.ones(12))
+    with pytest.raises(ml.DataError, match="cannot skip rows"):
+        ml.fit(autoregression, np.r_[TREES, np.nan], missing="drop")
+
+
+def test_a_fit_is_immutable():
+    fit = ml.fit(ml.model(mu=ml.real(1))(lambda y, mu: log_normal(y, mu[0], 1.0)), TREES)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        fit.loglik = 0
+    for array in (fit.estimates["mu"], fit.standard_errors["mu"], fit.covariance):
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 0
+    fit.estimates["mu"] = 0
+    assert fit.estimates["mu"] == pytest.approx(TREES.mean())
+
+
+def redundant_fit():
+    model = ml.model(b=ml.real(2), sigma=ml.positive())(
+        lambda y, b, sigma: log_normal(y, b.sum(), sigma)
+    )
+    return flagged({"not_identified": "b[0] b[1]"}, model, TREES)
+
+
+def test_storing_keeps_everything_but_the_model_and_data():
+    fit = redundant_fit()
+    text = json.dumps(fit.to_dict(), allow_nan=False, sort_keys=True)
+    for copy in (pickle.loads(pickle.dumps(fit)), ml.Fit.from_dict(json.loads(text))):
+        assert str(copy) == str(fit) and copy.to_dict() == fit.to_dict()
+        with pytest.raises(ml.ModelError, match=r"start=fit\.estimates"):
+            copy.bootstrap()
+    with pytest.raises(ml.DataError, match="upgrade"):
+        ml.Fit.from_dict({**fit.to_dict(), "format": 2})
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: ml.Fit.from_dict(json.loads((STORED / "format_1.json").read_text())),
+        lambda: pickle.loads((STORED / "format_1.pickle").read_bytes()),
+    ],
+    ids=["json", "pickle"],
+)
+def test_files_in_format_1_open(load):
+    """They hold `redundant_fit()`, and must never be written again."""
+    fit = load()
+    assert fit.problems[0].kind == "not_identified" and "b[1]" in str(fit)
+    assert fit.standard_errors["sigma"] == pytest.approx(TREES.std() / np.sqrt(24))
+    total = fit.derive(lambda p: p["b"].sum())
+    assert (total.estimate, total.standard_error) == pytest.approx(
+        (TREES.mean(), TREES.std() / np.sqrt(12))
+    )
+    assert ml.compare(fit, ml.fit(normal, TREES)).differences == pytest.approx([0, 2])
