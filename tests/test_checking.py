@@ -97,6 +97,13 @@ def test_goodness_of_fit_matches_scipy(y):
         assert abs(result.p_values[name] - p) < 4 * np.sqrt(p * (1 - p) / 1999) + 1 / 2000
 
 
+def test_goodness_of_fit_with_nothing_estimated():
+    result = ml.fit(normal, TREES, fixed={"mu": 130, "sigma": 20}).goodness_of_fit(1999)
+    expected = stats.kstest(TREES, stats.norm(130, 20).cdf)
+    assert_allclose(result.statistics["ks"], expected.statistic)
+    assert_allclose(result.p_values["ks"], expected.pvalue, atol=4 * 0.5 / np.sqrt(1999))
+
+
 def test_goodness_of_fit_for_counts_and_censored_rows(censored):
     assert min(censored.goodness_of_fit(99).p_values.values()) > 0.05
     assert ml.fit(poisson, 3 * Y).goodness_of_fit(99).p_values == {"ks": 0.01, "ad": 0.01}
@@ -117,6 +124,22 @@ def test_the_panel_of_counts_covers_every_row(y):
     assert_allclose(sum(bar.get_height() for bar in density.patches), 1)
     grid, curve = cumulative.lines[1].get_data()
     assert_allclose(curve, stats.poisson.cdf(grid, y.mean()), 1e-5, 1e-12)
+
+
+def test_the_panel_spreads_intervals_that_touch():
+    low = np.floor(SKEWED)
+    model = ml.censored(exponential, interval=("low", "high"))
+    density, cumulative, *_ = ml.fit(model, {"low": low, "high": low + 1}).plot().axes
+    places, steps = cumulative.lines[0].get_data()
+    assert_allclose(steps, (places[:, None] >= SKEWED).mean(axis=1), atol=1e-9)
+    heights, bins, _ = density.patches[0].get_data()
+    expected = (bins[:, None] - low).clip(0, 1).mean(axis=1)
+    assert_allclose(heights * np.diff(bins), np.diff(expected), atol=1e-9)
+
+
+def test_rounded_data_make_no_false_peaks():
+    heights = ml.fit(normal, np.arange(30.0)).plot().axes[0].patches[0].get_data().values
+    assert_allclose(heights[:5], 1 / 30)
 
 
 def test_the_panel_allows_for_weights():

@@ -313,7 +313,11 @@ def test_sampling_weights_are_refused_and_robust_errors_warned_of():
     assert intervals.notes
 
 
-def test_a_spike_has_no_profile():
+def test_a_profile_needs_a_maximum():
+    hasty = ml.optimizers.NelderMead(max_evaluations=5)
+    options = {"start": {"mu": 50, "sigma": 5}, "optimizer": hasty, "finish": False}
+    with pytest.raises(ml.ModelError, match="no height"):
+        troubled("not_converged", normal, TREES, **options).profile("mu")
     with pytest.raises(ml.ModelError, match="no height"):
         troubled("no_maximum", normal, [3.0] * 5).profile("mu")
 

@@ -12,9 +12,10 @@ from mlefit._display.plots import label_axes, literal, pyplot
 class Observed(NamedTuple):
     """The data's own distribution, and their quantile residuals."""
 
+    starts: Array  # each mass lies between its start and its place
     places: Array
     masses: Array
-    located: Array  # whether a mass is known to lie at its place, and not beyond it
+    located: Array  # whether a mass belongs in a histogram
     residuals: Array
     censored: bool
 
@@ -52,11 +53,31 @@ def _density(ax: Any, data: Observed, model: Fitted) -> None:
         ax.plot(middles + 0.5, shares, "o", markersize=4, label="fit")
     else:
         count = int(np.clip(np.sqrt(len(data.residuals)), 5, 50))
-        bins, width = np.linspace(model.grid[0], model.grid[-1], count + 1, retstep=True)
-        ax.hist(places, bins, weights=masses / width, color="0.8", label=data.label)
+        exact = places[data.starts[data.located] == places]
+        bins = _bins(exact, model.grid[0], model.grid[-1], count)
+        heights = _binned(data.starts[data.located], places, masses, bins) / np.diff(bins)
+        ax.stairs(heights, bins, fill=True, color="0.8", label=data.label)
         ax.plot(middles, shares / np.diff(model.grid), label="fit")
     label_axes(ax, model.response, "probability" if model.discrete else "density")
     ax.legend()
+
+
+def _bins(places: Array, first: float, last: float, count: int) -> Array:
+    """Equal bins. For rounded data, each holds as many possible values, or false peaks appear."""
+    unit = np.diff(places).min(initial=last - first)
+    steps = (places - first) / unit
+    width = (last - first) / count
+    if not width / 10 < unit < width or not np.allclose(steps, steps.round(), rtol=0, atol=1e-6):
+        return np.linspace(first, last, count + 1)
+    width = unit * round(width / unit)
+    return np.arange(first - unit / 2, last + width, width)
+
+
+def _binned(starts: Array, places: Array, masses: Array, bins: Array) -> Array:
+    """The mass in each bin, with that of an interval spread evenly over it."""
+    wide = starts < places
+    below = ((bins[:, None] - starts[wide]) / (places - starts)[wide]).clip(0, 1) @ masses[wide]
+    return np.diff(below) + np.histogram(places[~wide], bins, weights=masses[~wide])[0]
 
 
 def _cumulative(ax: Any, data: Observed, model: Fitted) -> None:

@@ -38,7 +38,10 @@ def curve(ax: Any, name: str, x: Array, loglik: Array, peak: tuple[float, float]
     return ax
 
 
-def mark_interval(ax: Any, height: float, ends: Sequence[float], level: float) -> None:
+def mark_interval(ax: Any, top: float, height: float, ends: Sequence[float], level: float) -> None:
+    """Draw a profile's limit at `height`, and crop a steep flank that would flatten the rest."""
+    if ax.get_ylim()[0] < (floor := top - 4 * (top - height)):
+        ax.set_ylim(floor, top + (top - height) / 5)
     ax.axhline(height, color="grey", linestyle="--", label=f"{100 * level:g}% limit")
     for end in ends:
         ax.axvline(end, color="grey", linestyle=":")
@@ -81,6 +84,10 @@ def regions(
         ax.plot(*np.r_[points, points[:1]].T, label=f"{100 * level:g}% region")
     ax.plot(*center, "r+", markersize=12, label="estimate")
     label_axes(ax, *names)
+    drawn = np.vstack([center, *outlines.values()])
+    for values, set_scale in zip(drawn.T, (ax.set_xscale, ax.set_yscale)):
+        if values[np.isfinite(values)].max() > 1e4 * values.min() > 0:
+            set_scale("log")
     ax.legend()
     return ax
 

@@ -28,9 +28,9 @@ def summarize(fit: Record) -> Report:
     count = f"Observations {fit.n_observations:,.12g}    Free parameters {fit.n_parameters}"
     if fit.n_dropped:
         count += f"    Incomplete rows dropped {fit.n_dropped:,}"
-    height = f"Log-likelihood {fit.loglik:.2f}    AIC {fit.aic:.2f}    BIC {fit.bic:.2f}"
+    height = f"Log-likelihood {fit.loglik:z.2f}    AIC {fit.aic:z.2f}    BIC {fit.bic:z.2f}"
     if fit._sampling:
-        height = f"Pseudo-log-likelihood {fit.loglik:.2f} (sampling weights)"
+        height = f"Pseudo-log-likelihood {fit.loglik:z.2f} (sampling weights)"
     return Report(
         f"Maximum-likelihood fit: {fit.model_name}",
         "Converged" if fit.ok else words(fit.problems[0].kind).upper(),
@@ -59,7 +59,7 @@ def _methods(fit: Record) -> list[str]:
 def _remarks(fit: Record) -> list[str]:
     remarks = list(fit.notes)
     if fit.other_maxima:
-        heights = listing((f"{other.loglik:.2f}" for other in fit.other_maxima), 4)
+        heights = listing((f"{other.loglik:z.2f}" for other in fit.other_maxima), 4)
         remarks.append(f"Other maxima were found, at log-likelihood {heights}: see other_maxima.")
     entries, correlation = fit._entries, fit.correlation
     # Entries of one simplex or symmetric matrix are tied by construction.

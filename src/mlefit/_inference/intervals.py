@@ -14,6 +14,8 @@ def remark(status: Sequence[str]) -> str:
     """What is unusual about an interval's ends, if anything."""
     if "fixed" in status:
         return "fixed"
+    if tuple(status) == ("open", "open"):
+        return "open at both ends"
     words = {"bound": "{} end at a bound", "open": "open at the {} end"}
     ends = zip(status, ("low", "high"))
     return ", ".join(words[kind].format(end) for kind, end in ends if kind in words)

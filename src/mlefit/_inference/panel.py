@@ -1,5 +1,6 @@
 """The numbers behind the panel that sets a fit beside its data."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ _MOST_ROWS = 5_000  # drawn by weight from larger or weighted data
 _AVERAGED_ROWS = 300
 
 
-def empirical_masses(low: Array, high: Array, weights: Array) -> tuple[Array, Array]:
-    """Turnbull's estimate from closed intervals: where it has mass, and how much.
+def empirical_masses(low: Array, high: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """Turnbull's estimate from closed intervals: where each mass starts and ends, and its size.
 
     That is the empirical distribution of exact rows, and Kaplan-Meier's under right censoring.
     """
@@ -34,7 +35,9 @@ def empirical_masses(low: Array, high: Array, weights: Array) -> tuple[Array, Ar
         before, mass = mass, mass * np.cumsum(change)[:-1]
         if np.abs(mass - before).max() < 1e-9:
             break
-    return ends[mass > 0], mass[mass > 0]
+    kept, openings = np.flatnonzero(mass > 0), np.sort(first)
+    starts = openings[np.searchsorted(openings, kept, side="right") - 1]
+    return ends[starts], ends[kept], mass[kept]
 
 
 def _evenly_by_weight(weights: Array, count: int, rng: np.random.Generator) -> Array:
@@ -54,6 +57,21 @@ def _grid(ends: Array, discrete: bool) -> Array:
         return np.arange(first - 1, last + step, step)
     margin = 0 if last > first else abs(first) / 2 or 1
     return np.linspace(first - margin, last + margin, 201)
+
+
+def _observed(
+    found: Mapping[str, Array], weights: Array, discrete: bool, residuals: Array
+) -> Observed:
+    low, high = found["low"], found["high"]
+    # A continuous response is not at its lower bound, so intervals that touch do not overlap.
+    nudged = np.isfinite(low) & (low < high) & (not discrete)
+    above = np.where(nudged, np.nextafter(low, np.inf), low)
+    starts, places, masses = empirical_masses(above, high, weights)
+    # A histogram has no place for mass somewhere beyond the data, or for an atom in a density.
+    jumps = np.exp(found["through"][:, 0]) - np.exp(found["before"][:, 0])
+    atoms = low[(low == high) & (jumps > 1e-9) & (not discrete)]
+    located = np.isfinite(places - starts) & ~np.isin(places, atoms)
+    return Observed(starts, places, masses, located, residuals, bool((low < high).any()))
 
 
 def _average_cdf(problem: Problem, point: Array, rows: Array, grid: Array) -> Array:
@@ -80,13 +98,9 @@ def panel(fit: Record, seed: int) -> Any:
         found, shares = rule(solution.point, table.columns), weights
     else:
         shares = np.ones(count)
-    low, high = found["low"], found["high"]
-    places, masses = empirical_masses(low, high, shares)
-    # Mass that is only known to lie beyond the data has no place in a histogram.
-    located = np.isin(places, high[np.isfinite(low) & np.isfinite(high)])
-    observed = Observed(places, masses, located, residuals, bool((low < high).any()))
+    observed = _observed(found, shares, model.discrete, residuals)
 
-    grid = _grid(np.r_[low, high], model.discrete)
+    grid = _grid(np.r_[found["low"], found["high"]], model.discrete)
     averaged = _evenly_by_weight(weights, min(count, _AVERAGED_ROWS), rng)
     cdf = _average_cdf(problem, solution.point, averaged, grid)
     return draw_panel(fit.model_name, observed, Fitted(model.response, model.discrete, grid, cdf))

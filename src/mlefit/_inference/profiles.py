@@ -48,8 +48,8 @@ class Profile(Displayed):
         ax = plots.curve(ax, self.name, self.values, self.loglik, peak)
         ends = [end for end, status in zip(self.interval, self.status) if status == "crossed"]
         limit = self.maximum - normal_quantile(self.level) ** 2 / 2
-        plots.mark_interval(ax, limit, ends, self.level)
-        if np.isinf(self.interval[1]) and self.values[-1] > 100 * self.values[0] > 0:
+        plots.mark_interval(ax, self.maximum, limit, ends, self.level)
+        if self.status[0] == "crossed" and _spans_decades(self.interval[0], self.values[-1]):
             ax.set_xscale("log")
         return ax
 
@@ -101,8 +101,12 @@ def _heights(pinning: Pinning, rays: list[Ray], grid: Array) -> Array:
     return pinned.value
 
 
+def _spans_decades(low: float, high: float) -> bool:
+    return high > 100 * low > 0
+
+
 def _grid(pinning: Pinning, rays: list[Ray], ends: Array, points: int) -> Array:
-    """Evenly spaced values. An open side runs to where the profile has levelled off."""
+    """Even steps, in logs if need be. An open side runs to where the profile has levelled off."""
     span, low, high = ends.copy(), pinning.low[0, 0], pinning.high[0, 0]
     for side in np.flatnonzero(np.isinf(ends)):
         other, other_end = rays[1 - side], ends[1 - side]
@@ -113,11 +117,12 @@ def _grid(pinning: Pinning, rays: list[Ray], ends: Array, points: int) -> Array:
             anchor = natural(pinning, other, level)[0]
             span[side] = anchor + 2 * (anchor - other_end)
     width, outward = span[1] - span[0], np.array([-1, 1])
-    span += 0.15 * width * outward * [ray.status == "crossed" for ray in rays]
+    margins = np.fmin(0.15 * width, 0.3 * np.abs(ends - natural(pinning, rays[0], 0)))
+    span += margins * outward * [ray.status == "crossed" for ray in rays]
     # A margin stops short of the quantity's bounds, where there may be no likelihood.
     gaps = np.array([low, high]) - ends
     inner = np.where(gaps == 0, ends - 1e-3 * width * outward, ends + 0.5 * gaps)
     first, last = np.fmax(span[0], inner[0]), np.fmin(span[1], inner[1])
-    if np.isfinite(low) and np.isinf(ends[1]):
-        return low + np.geomspace(first - low, last - low, points)
+    if rays[0].status == "crossed" and _spans_decades(ends[0], last):
+        return np.geomspace(max(ends[0] / 2, inner[0]), last, points)
     return np.linspace(first, last, points)

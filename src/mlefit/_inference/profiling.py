@@ -39,13 +39,13 @@ def profiling(fit: Record, progress: bool | None, holder: str = "the result") ->
 
     `holder` tells the user where to find that fit.
     """
-    problem = fit._live("A profile").problem
+    problem, solution, _ = fit._live("A profile")
     if fit._sampling:
         raise ModelError(
             "Under sampling weights the objective is no likelihood, so it has no profile "
             "intervals. Use Wald intervals or bootstrap()."
         )
-    if fit._unbounded:
+    if not solution.trustworthy_value:
         raise ModelError(f"There is no height to measure a profile from. {fit.problems[0]}")
     outcome = Outcome()
     if fit._estimator.robust:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._declare.constraints import free_slope, from_free, to_free
+from mlefit._errors import ModelError
 from mlefit._problem.problem import Derivatives, Problem
 from mlefit._problem.reuse import compiled
 from mlefit._result.record import Record, row_lengths
@@ -84,6 +85,11 @@ class Pinning:
         self.errors = np.where(self.bounded, np.fmin(self.errors, 1), self.errors)
         kinds = {finding.kind for finding in self.solution.findings}
         self.drifts = bool(kinds & {AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED})
+        if self.derived and not self.drifts and not self.gradients.any(axis=-1).all():
+            raise ModelError(
+                "The function has no slope at the estimates, so a profile has no direction to "
+                "take. Profile a smooth function and transform its limits, or use bootstrap()."
+            )
         self.kinked = held if NOT_SMOOTH in kinds else np.zeros_like(held)
         self.inland = point if self.solution.inland is None else self.solution.inland
         self.stranded = self.inland != point

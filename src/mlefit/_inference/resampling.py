@@ -129,7 +129,11 @@ def refits(
     step = int(np.clip(_BATCH_NUMBERS // (size + 8 * len(start) ** 2), 1, 2000))
     for done in range(0, count, step):
         batch = draw(min(step, count - done))
-        solutions = resolve(batch, start, advance)
+        if len(start):
+            solutions = resolve(batch, start, advance)
+        else:  # every parameter is fixed
+            solutions = Solutions.empty(batch.n_sets, 0)
+            advance(batch.n_sets)
         failures = [""] * batch.n_sets
         for index in solutions.errors:
             failures[index] = NOT_CONVERGED

@@ -160,7 +160,7 @@ class _Track:
         """The function has a bound if its values, on the way to the limit, are converging."""
         if third - second > max(0.5 * (second - first), RESOLUTION * abs(third)):
             return self._finish("open", np.inf)
-        vanishing = abs(third) < 1e-8 * max(abs(first), *map(abs, self.values))
+        vanishing = abs(third) < abs(third - first) / 10
         self._finish("edge", 0.0 if vanishing else third)
 
     def _finish(self, status: str, value: float, settled: bool = True) -> None:
