@@ -17,12 +17,7 @@ print(fit, end="\n\n")
 fit.plot().savefig("mixture_panel.png")
 
 print(fit.confint(method="profile", parameters="proportions"), end="\n\n")
-candidates = {
-    "one normal": normal,
-    "two, one sigma": ml.mixture(normal, 2, shared="sigma"),
-    "two": fit,
-}
-print(ml.compare(**candidates, data=waits, criterion="bic"))
+print(ml.compare(one=normal, two=fit, data=waits, criterion="bic"))
 
 minutes = np.linspace(waits.min(), waits.max(), 200)
 figure, ax = plt.subplots(figsize=(6.4, 3.2), layout="constrained")
