@@ -79,6 +79,16 @@ def test_mistakes(mistake, words):
         mistake()
 
 
+@pytest.mark.parametrize(
+    "block", [ml.hurdle, lambda m: ml.censored(m, right=150), lambda m: ml.truncated(m, lower=1)]
+)
+def test_a_block_does_not_guess_whether_whole_numbers_are_counts(block):
+    geometric = ml.model(p=ml.unit_interval())(lambda y, p: jnp.log(p) + y * jnp.log1p(-p))
+    geometric = geometric.replace(log_survival=lambda y, p: (y + 1) * jnp.log1p(-p))
+    with pytest.raises(ml.ModelError, match="discrete=True"):
+        ml.fit(block(geometric), TREES)
+
+
 OFFSET = 0.0
 cell, holder = np.zeros(2000), types.SimpleNamespace(offset=0.0)
 

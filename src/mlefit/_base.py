@@ -20,11 +20,6 @@ MAX_GRID_POINTS = 4_000_000
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# The fused reductions of JAX 0.10 get some long sums wrong, as of log1p(x) + log1p(-x).
-_COMPILER_OPTIONS = (
-    {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 12) else None
-)
-
 jax.config.update("jax_enable_x64", True)
 
 
@@ -42,9 +37,15 @@ def double_precision(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return scoped
 
 
-def jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a program that no other compiled program calls."""
-    return jax.jit(function, compiler_options=_COMPILER_OPTIONS)
+def jit(function: Callable[..., Any], hot: bool = False) -> Callable[..., Any]:
+    """Compile a program that no other calls: quickly, or with care if it is `hot`."""
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if hot else {}
+    if jax.__version_info__ < (0, 12):
+        # The fused reductions there get some long sums wrong, as of log1p(x) + log1p(-x).
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    if jax.__version_info__ < (0, 11) and not hot:
+        options["xla_cpu_use_fusion_emitters"] = False  # halves the time to compile
+    return jax.jit(function, compiler_options=options)
 
 
 def read_only(array: Array) -> Array:

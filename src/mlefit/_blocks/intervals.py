@@ -29,7 +29,7 @@ from mlefit._blocks.rules import (
     supported,
 )
 from mlefit._blocks.tails import Limit, just_below, limit_in, log_between, log_tail, require_tails
-from mlefit._declare.model import Model
+from mlefit._declare.model import Model, check_discreteness_known
 from mlefit._errors import ModelError
 
 
@@ -176,6 +176,7 @@ def _start(model: Model, how: Censoring, columns: Row) -> list[Row]:
 
 def _support(model: Model, how: Censoring, columns: Row) -> Array:
     typical, low, high = _typical(model, how, columns)
+    check_discreteness_known(model, np.r_[low, high])
     possible = supported(model, typical)
     if how.event is not None:
         event = columns[how.event]

@@ -57,7 +57,7 @@ def mixture(
         (
             "to be all discrete or all continuous; mark a model of counts with "
             "model.replace(discrete=True), or use ml.hurdle for a mass at zero",
-            [model.discrete for model in models],
+            [bool(model.discrete) for model in models],
         ),
     ):
         if len(set(values)) > 1:
@@ -209,7 +209,7 @@ def _quantile(groups: Groups, probability: Real, row: Row) -> jax.Array:
         at = row | {groups[0].model.response: y}
         return _log_tail(groups, False, at), _log_tail(groups, True, at)
 
-    return invert(tails, probability, discrete=groups[0].model.discrete)
+    return invert(tails, probability, discrete=bool(groups[0].model.discrete))
 
 
 def _draw(groups: Groups, key: jax.Array, row: Row) -> Any:

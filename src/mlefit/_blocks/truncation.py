@@ -29,7 +29,7 @@ from mlefit._blocks.tails import (
     log_difference,
     require_tails,
 )
-from mlefit._declare.model import Model
+from mlefit._declare.model import Model, check_discreteness_known
 from mlefit._errors import ModelError
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._incomplete import Tails
@@ -129,7 +129,7 @@ def _quantile(model: Model, window: Window, probability: Real, row: Row) -> jax.
 
     if model.discrete:
         lower, upper = jnp.ceil(lower), jnp.floor(upper)
-    return invert(tails, probability, lower, upper, model.discrete)
+    return invert(tails, probability, lower, upper, bool(model.discrete))
 
 
 def _draw(model: Model, window: Window, key: jax.Array, row: Row) -> jax.Array:
@@ -147,4 +147,5 @@ def _support(model: Model, window: Window, columns: Row) -> Array:
     y, (lower, upper) = columns[model.response], _limits(window, columns)
     if y.ndim != 1:
         raise ModelError(f"ml.truncated needs one number per row in column {model.response!r}.")
+    check_discreteness_known(model, y)
     return supported(model, columns) & (y >= lower) & (y <= upper)

@@ -24,7 +24,7 @@ from mlefit._blocks.rules import (
 )
 from mlefit._blocks.tails import at_point, complement, has_tails, log_sum, log_tail
 from mlefit._declare.constraints import unit_interval
-from mlefit._declare.model import Model
+from mlefit._declare.model import Model, check_discreteness_known
 from mlefit._errors import ModelError
 from mlefit.special._derivatives import Real
 from mlefit.special._elementary import log_sigmoid
@@ -57,7 +57,9 @@ def hurdle(model: Model) -> Model:
 
 def _with_zeros(model: Model, block: str) -> Model:
     check_names([*model.parameters, ZERO], model.columns + model.optional_columns, block)
-    excludes = block == "hurdle" and model.discrete  # whether the model's own zeros are removed
+    excludes = block == "hurdle" and bool(
+        model.discrete
+    )  # whether the model's own zeros are removed
     tails = has_tails(model)
     if model.discrete:
         quantile = rule(_count_quantile, model, excludes) if tails else None
@@ -102,7 +104,7 @@ def _log_scale(model: Model, excludes: bool, row: Row) -> jax.Array:
 def _hurdle_density(model: Model, row: Row) -> jax.Array:
     is_zero = row[model.response] == 0
     away = needing(row, ~is_zero)
-    nonzero = call(model, "log_density", away) + _log_scale(model, model.discrete, away)
+    nonzero = call(model, "log_density", away) + _log_scale(model, bool(model.discrete), away)
     return jnp.where(is_zero, _log_shares(row)[0], nonzero)
 
 
@@ -166,6 +168,7 @@ def _row_parameters(model: Model, row: Row) -> Row:
 
 
 def _support(model: Model, columns: Row) -> Array:
+    check_discreteness_known(model, columns[model.response])
     return supported(model, columns) | (columns[model.response] == 0)
 
 

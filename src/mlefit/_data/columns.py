@@ -1,6 +1,7 @@
 """Read one column, from any container, into a private copy."""
 
 import decimal
+import math
 import numbers
 import sys
 from typing import Any
@@ -16,11 +17,17 @@ _EXACT_INTEGERS = 2**53
 _NUMBER_TYPES = (numbers.Real, decimal.Decimal, np.bool_)
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: Any = float) -> Array:
+    """An unfilled array on a 64-byte boundary, which JAX can use without copying it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + 64, dtype=np.uint8)
+    offset = -buffer.ctypes.data % 64
+    return buffer[offset : offset + size].view(dtype).reshape(shape)
+
+
 def aligned_copy(values: Array) -> Array:
-    """A float64 copy on a 64-byte boundary, which JAX can use without copying again."""
-    buffer = np.empty(values.size + 8)
-    offset = -buffer.ctypes.data % 64 // 8
-    copy = buffer[offset : offset + values.size].reshape(values.shape)
+    """A float64 copy on a 64-byte boundary."""
+    copy = aligned_empty(values.shape)
     copy[...] = values
     return copy
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from mlefit._base import Array
 from mlefit._declare.constraints import Constraint
 from mlefit._errors import ModelError, suggestion
@@ -60,7 +62,8 @@ class Model:
             quantiles of a censored model describe the response before censoring.
         uncensored: the model beneath the censoring, with the same parameters and response.
         response: the column that those rules describe; by default `y`, or else the first.
-        discrete: whether the response takes whole numbers only.
+        discrete: whether the response takes whole numbers only. It must be said where the data
+            are all whole and the answer matters.
         infinite_columns: columns in which an infinity is meant, such as an open interval's end.
     """
 
@@ -73,7 +76,7 @@ class Model:
     infinite_columns: tuple[str, ...] = ()
     designs: tuple[Design, ...] = ()
     response: str = ""
-    discrete: bool = False
+    discrete: bool | None = None
     start: Function | None = None
     support: Function | None = None
     support_description: str = "in the model's support"
@@ -109,6 +112,16 @@ def call_by_name(function: Function, values: Mapping[str, Any], *first: Any) -> 
         return function(*first, **values)
     named = [argument.name for argument in arguments[len(first) :]]
     return function(*first, **{name: values[name] for name in named if name in values})
+
+
+def check_discreteness_known(model: Model, response: Array) -> None:
+    """Refuse to guess whether whole numbers are counts, where bounds and residuals depend on it."""
+    if model.discrete is None and not (response[np.isfinite(response)] % 1).any():
+        raise ModelError(
+            f"Column {model.response!r} holds whole numbers, and the result depends on whether "
+            f"{model.name} is a model of counts. Say so with model.replace(discrete=True), or "
+            "discrete=False if it is continuous."
+        )
 
 
 def checked_model(candidate: object) -> Model:

@@ -149,7 +149,7 @@ class Pinning:
         pins[rows, coordinates] = targets[rows, columns]
         held, jobs = ~np.isnan(pins), np.arange(len(items))
         starts = np.where(held, pins, guesses)
-        landscape = _Penalized(self, items, targets, scales, pins)
+        landscape = _Penalized(self, items, targets, scales)
         best = np.argmax([landscape.values(start, jobs) for start in starts], axis=0)
         peaks = ascend(landscape, starts[best, jobs], jobs, held, _ITERATIONS, tolerance=1e-6)
         if self.stranded.any():
@@ -158,10 +158,10 @@ class Pinning:
             again = ascend(landscape, inland, jobs, held, _ITERATIONS, tolerance=1e-6)
             better = again.value > peaks.value + 1e-4
             peaks[better] = again[better]
-        points = landscape.placed(peaks.points, jobs)
+        points = peaks.points
         rough = (self.kinked & ~held).any(axis=1) & np.isfinite(peaks.value)
         for job in np.flatnonzero(rough):
-            alone = _Penalized(self, *(part[[job]] for part in (items, targets, scales, pins)))
+            alone = _Penalized(self, *(part[[job]] for part in (items, targets, scales)))
             pivots = np.flatnonzero(self.kinked & ~held[job])
             points[job] = polish(alone, points[job], self.units * ~held[job], pivots)
 
@@ -210,17 +210,11 @@ def _compile(problem: Problem, function: Callable[[Any], Any]) -> Callable[..., 
 class _Penalized:
     """The log-likelihood less a penalty for missing targets. `sets` says which job's."""
 
-    def __init__(
-        self, pinning: Pinning, items: Array, targets: Array, scales: Array, pins: Array
-    ) -> None:
+    def __init__(self, pinning: Pinning, items: Array, targets: Array, scales: Array) -> None:
         self.pinning, self.problem, self.layout = pinning, pinning.problem, pinning.layout
         self.groups, self.penalized = pinning.groups[items], pinning.penalized[items]
         self.targets = from_free(targets, pinning.low[items], pinning.high[items])
-        self.scales, self.pins = scales, pins
-
-    def placed(self, points: Array, jobs: Array) -> Array:
-        """The points with held coordinates exact: a step's rounding can swamp a tiny one."""
-        return np.where(np.isnan(self.pins[jobs]), points, self.pins[jobs])
+        self.scales = scales
 
     def _terms(self, points: Array, jobs: Array) -> Any:
         for row, column in np.argwhere(self.penalized[jobs]):
@@ -238,7 +232,6 @@ class _Penalized:
 
     def values(self, points: Array, sets: Array | None = None) -> Array:
         jobs = np.zeros(len(points), dtype=int) if sets is None else sets
-        points = self.placed(points, jobs)
         misses = self.misses(points, jobs)[1]
         values = self.problem.values(points) - _STIFFNESS / 2 * (misses**2).sum(axis=1)
         return np.where(np.isnan(values), -np.inf, values)
@@ -250,7 +243,6 @@ class _Penalized:
         self, points: Array, sets: Array | None = None, basis: Array | None = None
     ) -> Derivatives:
         jobs = np.zeros(len(points), dtype=int) if sets is None else sets
-        points = self.placed(points, jobs)
         found = self.problem.derivatives(points, None, basis)
         for row, _, miss, gradient, hessian in self._terms(points, jobs):
             if basis is not None:

@@ -170,6 +170,10 @@ class PartitionedProblem(Problem):
     def has_groups(self) -> bool:
         return self.source.reading.get("groups") is not None
 
+    @property
+    def sprints(self) -> bool:
+        return False
+
     def need_memory(self, purpose: str) -> None:
         raise DataError(
             f"{purpose} needs all the rows in memory, so it cannot run on Dask data. "

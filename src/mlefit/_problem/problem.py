@@ -12,7 +12,7 @@ from mlefit._data.intake import regroup
 from mlefit._data.table import Table
 from mlefit._declare.model import Model
 from mlefit._errors import DataError, ModelError
-from mlefit._problem import differences
+from mlefit._problem import differences, sprint
 from mlefit._problem.layout import Layout
 from mlefit._problem.programs import MODES, Density, Task
 from mlefit._problem.rows import Blocks, Tiles
@@ -29,6 +29,13 @@ class Derivatives(NamedTuple):
     value: Array
     gradient: Array
     hessian: Array
+
+
+def _unpacked(sums: Array, size: int, basis: Array | None) -> Derivatives:
+    gradient, hessian = sums[:, 1 : 1 + size], sums[:, 1 + size :].reshape(len(sums), size, size)
+    if basis is not None:
+        gradient, hessian = (gradient[:, None] @ basis)[:, 0], hessian @ basis
+    return Derivatives(sums[:, 0], gradient, (hessian + hessian.mT) / 2)
 
 
 class Problem:
@@ -133,11 +140,15 @@ class Problem:
 
     def samples(self, seed: int) -> list["Problem"]:
         """Ever larger samples, on which the early work is cheap. Each is spread over all rows."""
+        if self.largest_sample < 1024:
+            return []
         if seed not in self._samples:
-            sizes = 1024 * 2 ** max(0, (self.size - 1).bit_length() - 5) * _GROWTH ** np.arange(8)
+            smallest = 1024 * 2 ** max(0, (self.size - 1).bit_length() - 5)
+            sizes = self.largest_sample // _GROWTH ** np.arange(8)
+            sizes = [*sizes[sizes >= 4 * smallest], smallest][: 8 * (sizes[0] >= smallest)]
             rng, larger = np.random.default_rng(seed), self
             self._samples[seed] = []
-            for size in sizes[sizes <= self.largest_sample][::-1]:
+            for size in sizes:
                 rows = (np.arange(size) + rng.random(size)) * (larger.n_rows / size)
                 larger = self.on(larger.take(rows.astype(int)))
                 self._samples[seed].insert(0, larger)
@@ -153,7 +164,7 @@ class Problem:
         packed = np.empty((len(points), start + (0 if basis is None else self.size**2)))
         packed[:, : self.size], packed[:, self.size : start] = points, self.layout.fixed
         if basis is not None:
-            packed[:, start:] = basis.mT.reshape(-1, self.size**2)
+            packed[:, start:] = basis.mT.reshape(*basis.shape[:-2], self.size**2)
         return packed
 
     def total(self, task: Task, packed: Array, sets: Array | None) -> Array:
@@ -194,10 +205,32 @@ class Problem:
         sums = self._differentiate(
             "hessian", points, sets, np.eye(size) if basis is None else basis
         )
-        gradient, hessian = sums[:, 1 : 1 + size], sums[:, 1 + size :].reshape(-1, size, size)
-        if basis is not None:
-            gradient, hessian = (gradient[:, None] @ basis)[:, 0], hessian @ basis
-        return Derivatives(sums[:, 0], gradient, (hessian + hessian.mT) / 2)
+        return _unpacked(sums, size, basis)
+
+    def sprint(self, starts: Array) -> tuple[Array, Derivatives | None]:
+        """Move each start to where plain Newton steps converge, if they quickly do.
+
+        The derivatives there come too, if every start converged.
+        """
+        task, size = Task("hessian"), self.size
+        if not self.sprints or task in self.density.unavailable:
+            return starts, None
+        assert isinstance(self.rows, Blocks)
+        plan = np.concatenate([[sprint.MOST_STEPS], self.layout.logarithmic])
+        try:
+            found = self.rows.sprint(task, self.pack(starts, np.eye(size)), plan)
+        except (NotImplementedError, TypeError, ValueError):
+            return starts, None  # the ordinary call that follows records why
+        sums, points, counts = found[:, : -size - 1], found[:, -size - 1 : -1], found[:, -1:]
+        self.evaluations += int(np.abs(counts).sum())
+        if (counts < 0).any():
+            return np.where(counts < 0, starts, points), None
+        return points, _unpacked(sums, size, None)
+
+    @property
+    def sprints(self) -> bool:
+        rows = self.rows
+        return isinstance(rows, Blocks) and rows.sprints and self.n_rows <= rows.length
 
     def _differentiate(
         self, kind: str, points: Array, sets: Array | None, basis: Array | None

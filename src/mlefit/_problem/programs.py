@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from mlefit._base import jit
 from mlefit._problem.jaxprs import Jaxpr
+from mlefit._problem.sprint import with_sprint
 
 Function = Callable[..., Any]
 
@@ -33,6 +35,15 @@ class Task(NamedTuple):
 
     kind: str
     mode: str = MODES[0]
+
+
+class Style(NamedTuple):
+    """How a program goes about its task."""
+
+    batch: str = ""  # over several "points", or over "tiles" that each have rows of their own
+    stride: int = 0  # sum this many rows at a time, and stop where the weights end
+    sprints: bool = False
+    hot: bool = False  # worth a longer compilation
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,21 +72,21 @@ class Density:
             self._variants[change] = None if jaxpr is None else Density(jaxpr, *shared)
         return self._variants[change]
 
-    def program(self, task: Task, batched: str | None = None) -> Function:
-        """A task for one point, for several "points", or for several "tiles" of own rows."""
-        if (task, batched) not in self._programs:
-
-            def run(packed: Any, columns: Any, weights: Any) -> Any:
-                return self._run(task, packed, columns, weights)
-
-            axes = {"points": (0, None, None), "tiles": 0}
-            self._programs[task, batched] = jit(jax.vmap(run, axes[batched]) if batched else run)
-        return self._programs[task, batched]
+    def program(self, task: Task, style: Style = Style()) -> Function:  # noqa: B008
+        """A task, compiled on its first call."""
+        if (task, style) not in self._programs:
+            run: Function = partial(self._run, task)
+            if style.batch:
+                run = jax.vmap(run) if style.batch == "tiles" else _one_by_one(run)
+            run = _strided(run, style.stride) if style.stride else run
+            run = with_sprint(run, self.size) if style.sprints else run
+            self._programs[task, style] = jit(run, style.hot)
+        return self._programs[task, style]
 
     def inputs(self, point: Any, fixed: Any) -> list[Any]:
         """The leading arguments of the trace."""
         ends = np.cumsum([0, *self.sizes])
-        return [*(point[start:end] for start, end in zip(ends, ends[1:])), fixed]
+        return [*(point[start:end] for start, end in pairwise(ends)), fixed]
 
     def contributions(self, point: Any, fixed: Any, columns: Any) -> jax.Array:
         """The log-density of each row."""
@@ -99,11 +110,9 @@ class Density:
         if task.kind == "scores":
             return self._scores(point, fixed, columns, forward)
         if task.kind == "value":
-            rows = self.contributions(point, fixed, columns)
-            weights = 1.0 if self.joint else weights
-            finite = jnp.isfinite(rows)
-            parts = jnp.where(finite, weights * rows, 0), jnp.where(finite, 0.0, weights > 0)
-            return jnp.stack([part.sum() for part in parts])
+            return _finite_sum(
+                self.contributions(point, fixed, columns), 1.0 if self.joint else weights
+            )
 
         def total(at: Any) -> jax.Array:
             return self.total(at, fixed, columns, weights)
@@ -130,6 +139,49 @@ class Density:
             return jaxpr_as_fun(self.jaxpr)(*self.inputs(at, fixed), *row)[0]
 
         return jax.vmap(jax.grad(one), (None, 0))(point, columns)
+
+
+def _finite_sum(rows: Any, weights: Any) -> jax.Array:
+    """The weighted sum of the finite rows, and the number of the others."""
+
+    def with_care() -> jax.Array:
+        finite = jnp.isfinite(rows)
+        parts = jnp.where(finite, weights * rows, 0), jnp.where(finite, 0.0, weights > 0)
+        return jnp.stack([part.sum() for part in parts])
+
+    total = (weights * rows).sum()
+    return jax.lax.cond(jnp.isfinite(total), lambda: jnp.array([total, 0]), with_care)
+
+
+def _one_by_one(run: Function) -> Function:
+    """A loop over points, which on a CPU beats one more array axis. A last row has their count."""
+
+    def loop(points: Any, *block: Any) -> jax.Array:
+        def fill(index: Any, results: Any) -> Any:
+            return results.at[index].set(run(points[index], *block))
+
+        count = points[-1, 0].astype(int)
+        return jax.lax.fori_loop(0, count, fill, jnp.zeros((len(points) - 1, 2)))
+
+    return loop
+
+
+def _strided(run: Function, stride: int) -> Function:
+    """Sum over stretches of rows that are short enough to stay in a core's cache."""
+    run = jax.jit(run)  # so that finding its shape and calling it share one trace
+
+    def summed(packed: Any, columns: Any, weights: Any) -> jax.Array:
+        def stretch(index: Any) -> Any:
+            cut = partial(
+                jax.lax.dynamic_slice_in_dim, start_index=index * stride, slice_size=stride
+            )
+            return run(packed, *jax.tree.map(cut, (columns, weights)))
+
+        zero = jnp.zeros(jax.eval_shape(stretch, 0).shape)
+        count = jnp.count_nonzero(weights[::stride])
+        return jax.lax.fori_loop(0, count, lambda index, total: total + stretch(index), zero)
+
+    return summed
 
 
 def _along(function: Function, point: Any, directions: Any) -> tuple[Any, Any]:

@@ -1,17 +1,30 @@
 """Rows in memory, cut to a few fixed sizes so that programs serve data of any length."""
 
-from collections.abc import Iterator
-from functools import cached_property
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property, lru_cache, reduce
+from itertools import product
 from typing import Any
 
 import jax
 import numpy as np
 
-from mlefit._base import Array
+from mlefit._base import Array, double_precision
+from mlefit._data.columns import aligned_copy, aligned_empty
 from mlefit._data.table import Table
-from mlefit._problem.programs import Density, Task
+from mlefit._problem import sprint
+from mlefit._problem.fast_math import faster
+from mlefit._problem.programs import Density, Style, Task
 
-SMALL_BLOCK, MEDIUM_BLOCK = 256, 4096
+_SHORT_STRIDE, _STRIDE = 128, 1024
+_POINTS = 64  # whose values one call can find
+_BLOCK_NUMBERS = 2**19
+_WORTH_A_THREAD = 2**13  # rows times parameters
+_SHARES = 8
+_CORES = min(os.cpu_count() or 1, _SHARES)
+_started: weakref.WeakSet[Any] = weakref.WeakSet()
 _CACHED_NUMBERS = 2**18  # rows times directions that stay in a core's cache
 
 
@@ -30,59 +43,116 @@ def padded(values: Array, length: int) -> Array:
     return np.concatenate([values, np.repeat(values[:1], length - len(values), axis=0)])
 
 
+def _in_parallel(run: Callable[[Any], Array], jobs: Sequence[Any], program: Any) -> list[Array]:
+    """Results in order. XLA keeps work of this size on one core, so threads bring in the rest."""
+    # Threads that all met a new program would each compile it.
+    first = [] if program in _started else [run(job) for job in jobs[:1]]
+    _started.add(program)
+    count = min(_CORES, len(rest := jobs[len(first) :]))
+    if count < 2:
+        return first + [run(job) for job in rest]
+
+    @double_precision
+    def share(start: int) -> list[Array]:
+        return [run(job) for job in rest[start::count]]
+
+    others = [_pool().submit(share, start) for start in range(1, count)]
+    shares = [share(0), *(other.result() for other in others)]
+    return first + [shares[index % count][index // count] for index in range(len(rest))]
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_CORES, "mlefit")
+
+
 class Blocks:
-    """One data set."""
+    """One data set. Few rows go in one short block, and many in long ones."""
 
     def __init__(self, density: Density, table: Table) -> None:
         self.density, self.table = density, table
-        fitting = 2 ** int(np.log2(_CACHED_NUMBERS / max(_widest(density, table), 8)))
-        if density.joint:
-            self.length = len(table)
-        elif len(table) <= 4 * SMALL_BLOCK:
-            self.length = SMALL_BLOCK
-        elif len(table) <= 8 * MEDIUM_BLOCK:
-            self.length = min(max(fitting, 1024), MEDIUM_BLOCK)
-        else:
-            self.length = max(fitting, 1024)
+        self.long = len(table) >= _STRIDE and not density.joint
+        self.length, self.stride = (len(table), 0) if density.joint else (_STRIDE, _SHORT_STRIDE)
+        self.sprints = 0 < density.size <= sprint.MOST_PARAMETERS
+        if self.long:
+            widest = 2 ** int(np.log2(_widest(density, table)))
+            self.length = int(np.clip(_BLOCK_NUMBERS // widest, 4096, 2**16))
+            # A GPU has no small cache to stay in, and does best with a whole block at once.
+            self.stride = _STRIDE if jax.default_backend() == "cpu" else self.length
+
+    def _block(
+        self, columns: list[Array], start: int, length: int, stride: int
+    ) -> tuple[Any, Array]:
+        """Rows from `start`, padded to a whole stride. Nothing reads what lies beyond that."""
+        at = slice(start, start + length)
+        count, own = len(columns[0][at]), self.table.weights
+        if count == length:
+            return [values[at] for values in columns], _ones(length) if own is None else own[at]
+        weights, filled = np.zeros(length), -(-count // stride) * stride
+        weights[:count] = 1 if own is None else own[at]
+        block = [aligned_empty((length, *values.shape[1:]), values.dtype) for values in columns]
+        for target, values in zip(block, columns):
+            target[:count], target[count:filled] = values[at], values[start]
+        return block, weights
 
     @cached_property
     def blocks(self) -> list[tuple[Any, Any]]:
         """The columns and weights of each block, on JAX's default device."""
-        columns, n, blocks = _typed(self.density, self.table), len(self.table), []
-        ones = np.ones(self.length)
-        for start in range(0, n, self.length):
-            at, weights = slice(start, start + self.length), ones
-            if self.table.weights is not None or at.stop > n:
-                weights = np.zeros(self.length)
-                weights[: n - start] = 1 if self.table.weights is None else self.table.weights[at]
-            blocks.append(([padded(values[at], self.length) for values in columns], weights))
-        # Handing a few small arrays over with each call is quicker than placing them first.
-        return jax.device_put(blocks) if n > SMALL_BLOCK else blocks
+        columns, stride = _typed(self.density, self.table), self.stride or self.length
+        starts = range(0, len(self.table), self.length)
+        blocks = [self._block(columns, start, self.length, stride) for start in starts]
+        # On a CPU, JAX reads aligned arrays where they lie, and placing them would only cost time.
+        return blocks if jax.default_backend() == "cpu" else jax.device_put(blocks)
+
+    def _program(self, density: Density, task: Task) -> Any:
+        density = (self.long and density.variant(faster)) or density
+        batch = "points" if task.kind == "value" else ""
+        sprints = self.sprints and task.kind == "hessian"
+        return density.program(task, Style(batch, self.stride, sprints, hot=self.long))
 
     def total(self, density: Density, task: Task, packed: Array, sets: Array | None) -> Array:
         """A task's sum over all rows, for each packed point."""
+        program = self._program(density, task)
+        if task.kind == "hessian" and self.sprints:
+            plan = np.zeros(density.size + 1)
+            return np.array(self._sums(program, list(packed), plan))[:, : -len(plan)]
         if task.kind != "value":
-            return np.array(self._sums(density.program(task), list(packed)))
-        count = min(max(2, MEDIUM_BLOCK // self.length), 16)
-        batches = [padded(packed[at : at + count], count) for at in range(0, len(packed), count)]
-        return np.concatenate(self._sums(density.program(task, "points"), batches))[: len(packed)]
+            return np.array(self._sums(program, list(packed)))
+        batches = []
+        for start in range(0, len(packed), _POINTS):
+            part = packed[start : start + _POINTS]
+            batches.append(np.full((_POINTS + 1, packed.shape[1]), float(len(part))))
+            batches[-1][: len(part)] = part
+        return np.concatenate(self._sums(program, batches))[: len(packed)]
 
-    def _sums(self, program: Any, inputs: list[Array]) -> list[Array]:
-        sums = []
-        for packed in inputs:
-            total: Any = 0
-            for block in self.blocks:
-                total = total + np.asarray(program(packed, *block))
-            sums.append(total)
-        return sums
+    def sprint(self, task: Task, packed: Array, plan: Array) -> Array:
+        """See `with_sprint`. The rows must make one block."""
+        return np.array(self._sums(self._program(self.density, task), list(packed), plan))
+
+    def _sums(self, program: Any, inputs: list[Array], *plan: Array) -> list[Array]:
+        def run(job: tuple[Array, list[Any]]) -> Array:
+            return reduce(np.add, (np.asarray(program(job[0], *block, *plan)) for block in job[1]))
+
+        if len(self.table) * self.density.size < _WORTH_A_THREAD:
+            return [run((packed, self.blocks)) for packed in inputs]
+        # A fixed number of shares keeps the order of addition the same on any machine.
+        shares = [self.blocks[start::_SHARES] for start in range(min(_SHARES, len(self.blocks)))]
+        sums, step = _in_parallel(run, list(product(inputs, shares)), program), len(shares)
+        return [reduce(np.add, sums[at : at + step]) for at in range(0, len(sums), step)]
 
     def each(self, density: Density, task: Task, packed: Array) -> Iterator[tuple[slice, Array]]:
-        """A task's result for each row, block by block, with the rows' positions."""
-        for index, block in enumerate(self.blocks):
+        """A task's result for each row, a stretch at a time, with the rows' positions."""
+        columns, length = _typed(density, self.table), 4 * _STRIDE if self.long else self.length
+        for start in range(0, len(self.table), length):
+            block = self._block(columns, start, length, length)
             result = np.asarray(density.program(task)(packed, *block))
-            start = index * self.length
-            count = len(result) if density.joint else min(self.length, len(self.table) - start)
+            count = len(result) if density.joint else min(length, len(self.table) - start)
             yield slice(start, start + count), result[:count]
+
+
+@lru_cache(maxsize=8)
+def _ones(length: int) -> Array:
+    return aligned_copy(np.ones(length))
 
 
 class Tiles:
@@ -90,7 +160,7 @@ class Tiles:
 
     def __init__(self, density: Density, table: Table, lengths: Array) -> None:
         self.length = int(lengths[0]) if density.joint else _tile_length(lengths)
-        width = max(_widest(density, table), 8)
+        width = max(_widest(density, table), 16)
         self.count = int(np.clip(2 ** int(np.log2(_CACHED_NUMBERS / width / self.length)), 1, 256))
         self.tiles_per_set = -(-lengths // self.length)
         self.first_tile = np.cumsum(self.tiles_per_set) - self.tiles_per_set
@@ -108,17 +178,18 @@ class Tiles:
 
     def total(self, density: Density, task: Task, packed: Array, sets: Array) -> Array:
         """A task's sum over the rows of `sets[k]` at `packed[k]`, for each k."""
-        program, counts = density.program(task, "tiles"), self.tiles_per_set[sets]
+        program = (density.variant(faster) or density).program(task, Style("tiles", hot=True))
+        counts = self.tiles_per_set[sets]
         points = np.repeat(np.arange(len(sets)), counts)
         starts = np.cumsum(counts) - counts
         tiles = self.first_tile[sets][points] + np.arange(len(points)) - starts[points]
-        results = []
-        for start in range(0, len(tiles), self.count):
-            at = slice(start, start + self.count)
-            chosen = padded(tiles[at], self.count)
-            columns = [values[chosen] for values in self.columns]
-            result = program(packed[padded(points[at], self.count)], columns, self.weights[chosen])
-            results.append(np.asarray(result))
+
+        def run(start: int) -> Array:
+            own, at = (padded(a[start : start + self.count], self.count) for a in (tiles, points))
+            columns = [values[own] for values in self.columns]
+            return np.asarray(program(packed[at], columns, self.weights[own]))
+
+        results = _in_parallel(run, range(0, len(tiles), self.count), program)
         return np.add.reduceat(np.concatenate(results)[: len(tiles)], starts)
 
 

@@ -82,9 +82,10 @@ def ascend(
     full_gradient = np.zeros_like(points)
 
     def evaluate(at: Array, items: Array) -> tuple[Array, Array, Array]:
-        found = landscape.derivatives(at, sets[items])
         if held is None:
-            return found
+            return landscape.derivatives(at, sets[items])
+        # A step's rounding error can swamp a held coordinate whose units are tiny.
+        found = landscape.derivatives(np.where(held[items], points[items], at), sets[items])
         full_gradient[items] = found.gradient
         return found.value, *_without(found.gradient, found.hessian, held[items])
 
@@ -94,6 +95,7 @@ def ascend(
     slope = (end.gradient[:, None] @ basis)[:, 0]
     if held is not None:
         directions = np.arange(size) < (~held).sum(axis=1)[:, None]
+        end.points[held] = points[held]
         basis = basis * (~held[:, :, None] & directions[:, None, :])
     gradient = end.gradient if held is None else np.where(held, full_gradient, end.gradient)
     peaks = Peaks(end.points, end.value, gradient, basis, slope, strength, scale, end.iterations)

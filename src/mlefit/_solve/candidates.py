@@ -12,7 +12,7 @@ from mlefit._problem.problem import Problem
 
 _PLAIN = np.array([0.0, 0.01, 0.1, 0.3, 0.5, 1, 2, 5, 20, -0.01, -0.1, -0.3, -1, -3])
 _QUANTILES = np.array([0, 0.03, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 0.97, 1])
-_MOST_COLUMNS, _MOST_ROWS = 6, 1024
+_MOST_COLUMNS, _MOST_ROWS, _MOST_OPTIONS = 6, 1024, 100
 
 
 def _sampled_columns(problem: Problem) -> dict[str, Array]:
@@ -95,7 +95,9 @@ class Candidates:
         small = np.broadcast_to(self.rng.normal(size=(8, piece.size)) / 2, (sets, 8, piece.size))
         equal = np.repeat(pool[:, :, None], piece.size, axis=2)
         by_column = list(self._by_column(piece, bool(logarithmic[0])))
-        return np.concatenate([first, varied, equal, small, *by_column], axis=1)
+        drawn = np.concatenate([first, varied, equal], axis=1)
+        kept = self.rng.permutation(3 * count)[: _MOST_OPTIONS if piece.size > 4 else None]
+        return np.concatenate([drawn[:, kept], small, *by_column], axis=1)
 
     def _by_column(self, piece: Piece, logarithmic: bool) -> Iterator[Array]:
         """Options for a parameter that has one entry, or row, per column of a matrix."""

@@ -72,7 +72,8 @@ def scout(problem: Problem, starts: Array) -> Peaks:
     """The distinct ends of climbs from the starts, highest first."""
     ends = []
     for wave in waves(problem, starts):
-        ends.append(ascend(problem, wave, max_iterations=_SCOUTING_ITERATIONS))
+        points, known = problem.sprint(wave)
+        ends.append(ascend(problem, points, max_iterations=_SCOUTING_ITERATIONS, initial=known))
         if unanimous(ends[0].value, ends[0].strength):
             break
     return distinct(Peaks.join(ends))

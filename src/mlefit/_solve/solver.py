@@ -8,7 +8,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._problem import faults
 from mlefit._problem.problem import Problem
-from mlefit._solve.ascent import Peaks, ascend
+from mlefit._solve.ascent import ILL_CONDITIONED, Peaks, ascend
 from mlefit._solve.diagnosis import unconverged
 from mlefit._solve.objective import run_optimizer
 from mlefit._solve.probes import regular, rounding
@@ -22,6 +22,7 @@ from mlefit._solve.search import (
 )
 from mlefit._solve.solution import NOISE_MARGIN, Solution, Stage
 from mlefit.optimizers import Newton, Optimizer
+from mlefit.optimizers._damped import TOLERANCE
 
 _ONE_SET = np.zeros(1, dtype=int)
 _EASY_CLIMB = 25  # iterations
@@ -100,12 +101,14 @@ def maximize(problem: Problem, given: Array, seed: int) -> Solution:
         return _nothing_to_fit(problem)
     if np.isnan(given).all():
         return _search(problem, seed)
-    start = _single_start(problem, given, seed, searching=False)
-    if start is None:
+    start = _single_start(problem, given, seed, False) if np.isnan(given).any() else given
+    peaks = None if start is None else _on_all_rows(problem, start[None], seed)
+    if start is not None and peaks is not None and np.isinf(peaks.value[0]):
+        peaks = ascend(problem, start[None])  # a sample's support may have misled the climb
+    if start is None or peaks is None or not np.isfinite(peaks.value[0]):
         note = "The log-likelihood is not finite at the given start, so a search replaced it."
         found = _search(problem, seed)
         return replace(found, notes=(*found.notes, note))
-    peaks = ascend(problem, _warmed_up(problem, start[None], seed))
     easy = peaks.iterations[0] <= _EASY_CLIMB or problem.size > _LARGE_MODEL
     if easy and regular(problem, peaks, _ONE_SET)[0]:
         return peaks.solution(0)
@@ -159,29 +162,49 @@ def _single_start(
     return feasible_starts(problem, np.full(problem.size, np.nan), seed)[0] if searching else None
 
 
-def _warmed_up(problem: Problem, points: Array, seed: int, skip: int = 0) -> Array:
-    """Move each point to the nearby maximum of growing samples, while that is a regular one."""
+def _on_all_rows(problem: Problem, points: Array, seed: int, skip: int = 0) -> Peaks:
+    """Climb roughly on growing samples, and then to the top."""
     for sample in problem.samples(seed)[skip:]:
-        peaks = ascend(sample, points, max_iterations=100, tolerance=1e-3)
-        good = regular(sample, peaks, np.zeros(len(points), dtype=int))
-        points = np.where(good[:, None], peaks.points, points)
-    return points
+        points = _roughly_climbed(sample, points)
+    points, known = problem.sprint(points)
+    # The last step changes the Hessian by about its length over the root of the rows.
+    tolerance = max(TOLERANCE, 2e-9 * problem.n_rows**0.5)
+    return ascend(problem, points, tolerance=tolerance, initial=known)
+
+
+def _roughly_climbed(sample: Problem, points: Array) -> Array:
+    """A sample's maximum is itself a standard error out, and it may have run off to an edge."""
+    peaks = ascend(sample, points, max_iterations=100, tolerance=1.0)
+    near = (peaks.strength > ILL_CONDITIONED).all(axis=1) & (peaks.distance < 1)
+    onward = peaks.points + (peaks.basis @ peaks.slope[:, :, None])[:, :, 0]
+    return np.where(near[:, None], onward, peaks.points)
 
 
 def _search(problem: Problem, seed: int) -> Solution:
-    """Search on the smallest sample that behaves like the whole, then finish on all rows."""
+    """Search on a sample if there are many rows, and on all of them if that does not settle it."""
     nothing = np.full(problem.size, np.nan)
-    for level, sample in enumerate(problem.samples(seed), start=1):
-        starts, feasible = ranked_starts(sample, nothing, seed)
-        if not feasible.any():
-            break
-        peaks = scout(sample, starts[0, feasible[0]])
-        good = regular(sample, peaks, np.zeros(len(peaks.value), dtype=int))
-        if not good[0]:
-            continue
-        # A sample can misrank maxima whose heights are close.
-        rivals = peaks[good & (peaks.value > peaks.value[0] - np.sqrt(sample.n_rows))][:4]
-        peaks = ascend(problem, _warmed_up(problem, rivals.points, seed, skip=level))
-        if np.isfinite(peaks.value[0]) and (found := best_of(problem, peaks)).trustworthy_value:
+    if problem.samples(seed):
+        starts, feasible = ranked_starts(problem.samples(seed)[0], nothing, seed)
+        found = _from_sample(problem, starts[0, feasible[0]], seed) if feasible.any() else None
+        if found and found.trustworthy_value:
             return found
     return best_of(problem, scout(problem, feasible_starts(problem, nothing, seed)))
+
+
+def _from_sample(problem: Problem, starts: Array, seed: int) -> Solution | None:
+    sample = problem.samples(seed)[0]
+    peaks = scout(sample, starts)
+    good = regular(sample, peaks, np.zeros(len(peaks.value), dtype=int))
+    # A sample can misrank maxima whose heights are close.
+    close = peaks.value > peaks.value[good].max(initial=-np.inf) - np.sqrt(sample.n_rows)
+    points = peaks.points[good & close][:4]
+    if not good[0]:
+        points = np.r_[points, _roughly_climbed(sample, starts[:2])]
+    peaks = _on_all_rows(problem, points, seed, skip=1)
+    if not np.isfinite(peaks.value).any():
+        # Rows outside the sample have ruled its maxima out, but may allow one of its starts.
+        possible = starts[np.isfinite(problem.values(starts))]
+        if not len(possible):
+            return None
+        peaks = ascend(problem, possible[:2])
+    return best_of(problem, distinct(peaks))

@@ -32,6 +32,7 @@ def _gumbel_start(y: Array, weights: Array) -> Start:
 
 
 gumbel = gumbel.replace(
+    discrete=False,
     start=_gumbel_start,
     sampler=lambda key, loc, scale: loc + scale * jax.random.gumbel(key),
     log_cdf=lambda y, loc, scale: -jnp.exp((loc - y) / scale),
@@ -84,6 +85,7 @@ def _gev_quantile(probability: Real, loc: Real, scale: Real, shape: Real) -> jax
 
 
 gev = gev.replace(
+    discrete=False,
     start=_gev_start,
     sampler=lambda key, loc, scale, shape: _gev_quantile(open_uniform(key), loc, scale, shape),
     log_cdf=_gev_log_cdf,
@@ -119,6 +121,7 @@ def _pareto_quantile(probability: Real, scale: Real, shape: Real) -> jax.Array:
 
 
 generalized_pareto = generalized_pareto.replace(
+    discrete=False,
     support=lambda y: y >= 0,
     support_description="0 or more: the excess over the threshold",
     start=_pareto_start,

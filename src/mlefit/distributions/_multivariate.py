@@ -43,4 +43,6 @@ def _draw(key: jax.Array, mu: Real, covariance: Real) -> jax.Array:
     return as_float(mu) + factor @ jax.random.normal(key, (len(factor),))
 
 
-multivariate_normal = multivariate_normal.replace(support=_support, start=_start, sampler=_draw)
+multivariate_normal = multivariate_normal.replace(
+    discrete=False, support=_support, start=_start, sampler=_draw
+)

@@ -41,6 +41,7 @@ def _lognormal_start(y: Array, weights: Array) -> Start:
 
 
 lognormal = lognormal.replace(
+    discrete=False,
     support=lambda y: y > 0,
     support_description="above 0",
     start=_lognormal_start,
@@ -60,6 +61,7 @@ def exponential(y: Real, rate: Real) -> Real:
 
 
 exponential = exponential.replace(
+    discrete=False,
     support=lambda y: y >= 0,
     support_description="0 or more",
     start=lambda y, weights: {"rate": 1 / np.average(y, weights=weights)},
@@ -90,6 +92,7 @@ def _gamma_tails(y: Real, shape: Real, scale: Real) -> Tails:
 
 
 gamma = gamma.replace(
+    discrete=False,
     support=lambda y: y > 0,
     support_description="above 0",
     start=_gamma_start,
@@ -126,6 +129,7 @@ def _weibull_quantile(probability: Real, shape: Real, scale: Real) -> jax.Array:
 
 
 weibull = weibull.replace(
+    discrete=False,
     support=lambda y: y > 0,
     support_description="above 0",
     start=_weibull_start,

@@ -47,6 +47,7 @@ def _beta_tails(y: Real, a: Real, b: Real) -> Tails:
 
 
 beta = beta.replace(
+    discrete=False,
     support=lambda y: (y > 0) & (y < 1),
     support_description="strictly between 0 and 1",
     start=_beta_start,

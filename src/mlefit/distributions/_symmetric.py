@@ -38,6 +38,7 @@ def _normal_start(y: Array, weights: Array) -> Start:
 
 
 normal = normal.replace(
+    discrete=False,
     start=_normal_start,
     sampler=lambda key, mu, sigma: mu + sigma * jax.random.normal(key),
     log_cdf=lambda y, mu, sigma: log_normal_cdf((y - mu) / sigma),
@@ -78,6 +79,7 @@ def _t_tails(z: Real, df: Real) -> Tails:
 
 
 student_t = student_t.replace(
+    discrete=False,
     start=lambda y, weights: [
         _quartile_start(y, weights, upper_quartile) | {"df": df}
         for df, upper_quartile in ((4.0, 0.74), (1.0, 1.0), (20.0, 0.69))
@@ -110,6 +112,7 @@ def _cauchy_quantile(probability: Real, loc: Real, scale: Real) -> jax.Array:
 
 
 cauchy = cauchy.replace(
+    discrete=False,
     start=lambda y, weights: _quartile_start(y, weights, 1.0),
     sampler=lambda key, loc, scale: loc + scale * jax.random.cauchy(key),
     log_cdf=lambda y, loc, scale: _cauchy_log_cdf((y - loc) / scale),
@@ -126,6 +129,7 @@ def logistic(y: Real, loc: Real, scale: Real) -> Real:
 
 
 logistic = logistic.replace(
+    discrete=False,
     start=lambda y, weights: _quartile_start(y, weights, math.log(3)),
     sampler=lambda key, loc, scale: loc + scale * jax.random.logistic(key),
     log_cdf=lambda y, loc, scale: log_sigmoid(as_float((y - loc) / scale)),
@@ -156,6 +160,7 @@ def _laplace_quantile(probability: Real, loc: Real, scale: Real) -> jax.Array:
 
 
 laplace = laplace.replace(
+    discrete=False,
     start=_laplace_start,
     sampler=lambda key, loc, scale: loc + scale * jax.random.laplace(key),
     log_cdf=lambda y, loc, scale: _laplace_log_cdf((y - loc) / scale),

@@ -1,0 +1,100 @@
+"""Time and memory of logistic regressions that are large, wide, or larger than a memory cap.
+
+    python examples/large_data.py [rows] [wide] [streamed] [--scale 0.01]
+
+Each measurement runs in a process of its own. Memory is the peak resident size, on Linux or macOS.
+"streamed" writes Parquet files to a temporary folder, and needs the dask extra.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import jax.numpy as jnp
+import numpy as np
+
+import mlefit as ml
+
+WIDTH, FILE_ROWS, CAP = 20, 200_000, 2.0e9
+
+
+@ml.model(beta=ml.real("X"))
+def logit(y, X, beta):
+    return y * (X @ beta) - jnp.logaddexp(0, X @ beta)
+
+
+def make_data(rows, width, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((rows, width))
+    return {"X": X, "y": (rng.logistic(size=rows) < X @ np.full(width, width**-0.5)) * 1.0}
+
+
+def measure(data, repeats):
+    """The first and the best time of a fit, and this process's peak memory in bytes."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        fit = ml.fit(logit, data)
+        times.append(time.perf_counter() - start)
+        beta, errors = fit.estimates["beta"], fit.standard_errors["beta"]
+        assert fit.ok and np.abs((beta - len(beta) ** -0.5) / errors).max() < 6
+        del fit
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return times[0], min(times), peak * (1 if sys.platform == "darwin" else 1024)
+
+
+def in_memory(rows, width, repeats):
+    first, best, peak = measure(make_data(rows, width), repeats)
+    size = rows * (width + 1) * 8
+    print(
+        f"{rows:,} x {width:,}: first {first:.1f} s, best {best:.2f} s, "
+        f"data {size / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB"
+    )
+
+
+def write_files(folder, count):
+    import pandas as pd
+
+    for index in range(count):
+        data = make_data(FILE_ROWS, WIDTH, seed=index)
+        frame = pd.DataFrame(data["X"]).add_prefix("x").assign(y=data["y"])
+        frame.to_parquet(f"{folder}/part.{index}.parquet", compression=None, use_dictionary=False)
+
+
+def from_files(folder, count):
+    import dask.dataframe as dd
+
+    frame = dd.read_parquet(folder)
+    seconds, _, peak = measure({"y": frame["y"], "X": frame.drop(columns="y")}, repeats=1)
+    rows = count * FILE_ROWS
+    print(
+        f"{rows:,} x {WIDTH} from Parquet: {seconds:.0f} s, data {rows * (WIDTH + 1) * 8e-9:.2f} "
+        f"GB, peak {peak / 1e9:.2f} GB, cap {CAP / 1e9:g} GB"
+    )
+    assert peak < CAP
+
+
+def alone(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(function, *arguments).result()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", default=["rows", "wide", "streamed"])
+    parser.add_argument("--scale", type=float, default=1.0, help="shrink the data by this factor")
+    options = parser.parse_args()
+    if "rows" in options.parts:
+        for rows in (1e6, 1e7):
+            alone(in_memory, int(rows * options.scale), WIDTH, 4)
+    if "wide" in options.parts:
+        alone(in_memory, int(20_000 * options.scale), int(1000 * options.scale), 1)
+    if "streamed" in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            files = max(1, int(120 * options.scale))
+            alone(write_files, folder, files)
+            alone(from_files, folder, files)
