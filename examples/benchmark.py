@@ -105,7 +105,7 @@ def race(title, own, peers, repeats=5, peer_repeats=3):
         mismatch = np.max(np.abs(their_errors / errors - 1))
         agrees = distance < 0.1 and mismatch < 0.05
         print(
-            f"  {name}: {seconds:.4f} s, {distance:.1g} errors away, errors differ by {mismatch:.1g}"
+            f"  {name}: {seconds:.4f} s, {distance:.1g} errors off, errors differ by {mismatch:.1g}"
         )
         times |= {name: seconds} if agrees else {}
     name = min(times, key=times.get)

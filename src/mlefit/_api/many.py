@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from mlefit._result.record import row_lengths
 from mlefit._result.verdict import FitProblem
 from mlefit._solve import batch
 from mlefit._solve.solution import NOT_CONVERGED
+from mlefit._solve.solver import maximize
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -154,7 +156,8 @@ def fit_many(
     entries, everything = layout.entries, tuple(layout.entries.labels)
     values, errors = np.full((2, count, len(everything)), np.nan)
     loglik, places = np.full(count, np.nan), np.zeros((count, 2), dtype=int)
-    failures, parts = _unusable_groups(model, table), []
+    failures = _unusable_groups(model, table)
+    parts: list[tuple[Problem, batch.Solutions]] = []
 
     def make_fit(index: int) -> Fit:
         problem, solutions = parts[places[index, 0]]
@@ -174,9 +177,9 @@ def fit_many(
             if np.isnan(given).all() and layout.size:
                 solutions = batch.search(problem, seed, advance)
             else:
-                solutions = batch.refit(problem, given, seed, advance)
+                solutions = batch.refit(problem, given, advance, partial(maximize, seed=seed))
             faults.check_indexes(problem, np.nan_to_num(solutions.points))
-            places[groups] = np.c_[np.full(len(groups), len(parts)), np.arange(len(groups))]
+            places[groups, 0], places[groups, 1] = len(parts), np.arange(len(groups))
             parts.append((problem, solutions))
             values[groups], loglik[groups] = layout.natural(solutions.points), solutions.value
             errors[groups] = row_lengths(layout.push(solutions.points, solutions.basis))

@@ -1,19 +1,17 @@
-"""Match a user's data to a model's columns, and refuse what cannot be used."""
+"""Turn a user's data into a table, and refuse what cannot be used."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 
 from mlefit._base import Array
 from mlefit._data.columns import aligned_copy, encode, missing_rows, read_column, rows_where
+from mlefit._data.selection import GROUPS, WEIGHTS, check_indexes, equal_lengths, select, unstack
 from mlefit._data.table import Table
 from mlefit._declare.model import Column, Model, call_by_name
-from mlefit._errors import DataError, ModelError, listing, suggestion
-
-_WEIGHTS, _GROUPS = "<weights>", "<groups>"
+from mlefit._errors import DataError, ModelError, listing
 
 
 def read_table(
@@ -39,22 +37,22 @@ def read_table(
     if weights is not None and sampling_weights is not None:
         raise ModelError("Give either weights or sampling_weights: their product, if need be.")
     sampling = sampling_weights is not None
-    extras = {_WEIGHTS: sampling_weights if sampling else weights, _GROUPS: groups}
-    if model.joint and extras[_WEIGHTS] is not None:
+    extras = {WEIGHTS: sampling_weights if sampling else weights, GROUPS: groups}
+    if model.joint and extras[WEIGHTS] is not None:
         raise ModelError(
             "A joint model's rows are not independent, so they cannot be weighted. "
             "Pass the weights as a column and use them in the model."
         )
-    sources, titles = _select(model, data, extras)
-    _check_indexes(sources, titles)
-    columns = {k: read_column(titles[k], v, dates_as_text=k == _GROUPS) for k, v in sources.items()}
+    sources, titles = select(model, data, extras)
+    check_indexes(sources, titles)
+    columns = {k: read_column(titles[k], v, dates_as_text=k == GROUPS) for k, v in sources.items()}
     stacked_length = 0
     if stacked:
-        columns, stacked_length = _unstack(columns)
-    columns = _equal_lengths(columns, titles, allow_empty)
+        columns, stacked_length = unstack(columns)
+    columns = equal_lengths(columns, titles, allow_empty)
     table = Table({}, sampling=sampling, place=place, source=data, stacked_length=stacked_length)
-    if _GROUPS in columns:
-        table = _with_groups(table, columns[_GROUPS], titles[_GROUPS])
+    if GROUPS in columns:
+        table = _with_groups(table, columns[GROUPS], titles[GROUPS])
     elif stacked:
         count = len(next(iter(columns.values())).values) // stacked_length
         codes = np.arange(count).repeat(stacked_length)
@@ -67,7 +65,7 @@ def read_table(
         columns = {k: replace(c, values=c.values[keep]) for k, c in columns.items()}
     table = replace(
         table,
-        weights=columns.pop(_WEIGHTS).values if _WEIGHTS in columns else None,
+        weights=columns.pop(WEIGHTS).values if WEIGHTS in columns else None,
         groups=table.groups if keep is None or table.groups is None else table.groups[keep],
         positions=keep,
         dropped=dropped,
@@ -95,110 +93,6 @@ def regroup(model: Model, table: Table, groups: Any) -> Table:
         raise DataError("The data have changed since the fit. Pass cluster= to a new ml.fit.")
     assert fresh.groups is not None
     return replace(table, groups=fresh.groups[at], group_levels=fresh.group_levels)
-
-
-def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
-    """The column names and a way to get one, or None for a bare array."""
-    if isinstance(data, Mapping):
-        return [name for name in data if isinstance(name, str)], data.__getitem__
-    if isinstance(data, np.ndarray | list):
-        fields = getattr(getattr(data, "dtype", None), "names", None)
-        return (list(fields), data.__getitem__) if fields else None  # type: ignore[return-value]
-    try:
-        frame = nw.from_native(data, pass_through=True)
-    except nw.exceptions.DuplicateError as error:
-        raise DataError(f"The table repeats a column name. Rename one. {error}") from error
-    if isinstance(frame, nw.LazyFrame):
-        raise DataError("This needs the rows in memory. Call .collect() or .compute() first.")
-    if not isinstance(frame, nw.DataFrame):
-        return None
-    return [str(name) for name in frame.columns], lambda name: frame.get_column(name).to_native()
-
-
-def _select(
-    model: Model, data: Any, extras: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The source of each needed column, and what to call it in a message."""
-    built = {name for design in model.designs for name in design.outputs}
-    names = [name for name in model.columns if name not in built]
-    named = lookup(data)
-    if named is None:
-        if len(names) != 1 or isinstance(data, str | None):
-            raise DataError(
-                f"{model.name} needs the columns {listing(names)}. Pass a dict or a data frame "
-                f"with those names; got {type(data).__name__}."
-            )
-        named = names[:1], lambda _: data
-    available, get = named
-    names += [name for name in model.optional_columns if name in available]
-    names += [name for design in model.designs for name in design.inputs(available)]
-    titles = {name: name for name in names}
-    titles |= {key: value for key, value in extras.items() if isinstance(value, str)}
-    for name in titles.values():
-        if name not in available:
-            parameter = " If it is a parameter, declare it." if name in model.columns else ""
-            raise DataError(
-                f"The data have no column {name!r}. {suggestion(name, available)}{parameter}"
-            )
-    sources = {key: get(name) for key, name in titles.items()}
-    for key, value in extras.items():
-        if value is not None and key not in sources:
-            sources[key], titles[key] = value, key.strip("<>")
-    return sources, titles
-
-
-def _check_indexes(sources: Mapping[str, Any], titles: Mapping[str, str]) -> None:
-    pandas = (nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe)
-    indexes = [(titles[k], v.index) for k, v in sources.items() if any(f(v) for f in pandas)]
-    for name, index in indexes[1:]:
-        if len(index) == len(indexes[0][1]) and not index.equals(indexes[0][1]):
-            raise DataError(
-                f"{indexes[0][0]!r} and {name!r} have different pandas indexes, so their rows "
-                "may not belong together. Align them in one DataFrame, or pass .to_numpy() to "
-                "pair them by position."
-            )
-
-
-def _unstack(columns: Mapping[str, Column]) -> tuple[dict[str, Column], int]:
-    """Lay stacked data sets end to end. A 1-D column is shared by all of them."""
-    shape = next((c.values.shape[:2] for c in columns.values() if c.values.ndim > 1), None)
-    if shape is None:
-        raise DataError(
-            "fit_many needs data sets stacked along the first axis, as in shape (data sets, "
-            "rows), or by= to name each row's group."
-        )
-    flat = {}
-    for name, column in columns.items():
-        values = column.values
-        if values.shape in ((), shape[1:]):
-            values = np.broadcast_to(values, shape).copy()
-        if values.shape[:2] != shape:
-            raise DataError(
-                f"Column {name!r} has shape {values.shape}, but the data are {shape[0]} data "
-                f"sets of {shape[1]} rows. Stack it to start with {shape}."
-            )
-        values = values.reshape(shape[0] * shape[1], *values.shape[2:])
-        flat[name] = Column(values, column.kind)
-    return flat, shape[1]
-
-
-def _equal_lengths(
-    columns: Mapping[str, Column], titles: Mapping[str, str], allow_empty: bool
-) -> dict[str, Column]:
-    lengths = {titles[k]: len(c.values) for k, c in columns.items() if c.values.ndim}
-    if len(set(lengths.values())) > 1:
-        found = listing(f"{name} has {length}" for name, length in lengths.items())
-        raise DataError(f"The columns differ in length: {found}. Give each one entry per row.")
-    length = next(iter(lengths.values()), 1)
-    if not length and not allow_empty:
-        raise DataError(f"The data are empty: no rows in {listing(lengths)}.")
-    for key in (_WEIGHTS, _GROUPS):
-        if key in columns and columns[key].values.ndim != 1:
-            raise DataError(f"{titles[key]!r} must have one value per row, in a 1-D array.")
-    return {
-        key: c if c.values.ndim else replace(c, values=np.repeat(c.values, length))
-        for key, c in columns.items()
-    }
 
 
 def _with_groups(table: Table, column: Column, title: str) -> Table:
@@ -247,9 +141,9 @@ def _complete_rows(
     dropped = len(np.unique(np.concatenate(unwanted))) if unwanted else 0
     if dropped and model.joint:
         raise DataError("A joint model cannot skip rows, and some are infinite. Correct them.")
-    if _WEIGHTS in columns:
-        _check_weights(columns[_WEIGHTS], titles[_WEIGHTS], table)
-        unwanted.append(np.flatnonzero(columns[_WEIGHTS].values == 0))
+    if WEIGHTS in columns:
+        _check_weights(columns[WEIGHTS], titles[WEIGHTS], table)
+        unwanted.append(np.flatnonzero(columns[WEIGHTS].values == 0))
     if not any(len(rows) for rows in unwanted):
         return None, 0
     length = len(next(iter(columns.values())).values)
@@ -314,7 +208,7 @@ def _positions(name: str, found: Sequence[str], known: Sequence[str]) -> Array:
 def _text_error(name: str, column: Column, table: Table) -> DataError:
     text = column.values.reshape(len(column.values), -1)
 
-    def is_number(item: str | None) -> bool:
+    def is_number(item: Any) -> bool:
         return (item or "0").strip().lstrip("+-").replace(".", "", 1).isdigit()
 
     row, entry = next((at for at in np.ndindex(text.shape) if not is_number(text[at])), (0, 0))

@@ -68,7 +68,7 @@ def _aligned(columns: Mapping[str, Any]) -> list[Any]:
         else:
             array = dask.array.asarray(column)
             rows = chunks if array.shape[0] == sum(chunks) else array.chunks[0]
-            cut = {axis: -1 for axis in range(1, array.ndim)}
+            cut: dict[int, Any] = dict.fromkeys(range(1, array.ndim), -1)
             cut |= {} if rows == array.chunks[0] else {0: rows}
             pieces[name] = list((array.rechunk(cut) if cut else array).to_delayed().ravel())
     if len({len(parts) for parts in pieces.values()}) > 1:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array, whole_number
-from mlefit._declare.model import Model, call_by_name
+from mlefit._declare.model import Model, call_by_name, check_discreteness_known
 from mlefit._display.report import Displayed, Report
 from mlefit._errors import DataError, ModelError, warn
 from mlefit._inference import resampling
@@ -50,6 +50,7 @@ def interval_rule(problem: Problem, purpose: str) -> RowRule:
         raise ModelError(f"{purpose} needs independent rows with one response each.")
     if model.log_survival is None:
         required_rule(model, "log_cdf", purpose)
+    check_discreteness_known(model, problem.table.columns[model.response])
 
     def ends(values: dict[str, Any], _: Any) -> dict[str, Any]:
         low = high = jnp.asarray(values[model.response], dtype=float)

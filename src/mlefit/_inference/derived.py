@@ -110,7 +110,7 @@ def undetermined(fit: Record, depends: Array, errors: Array, changes: Array) -> 
     `depends` says which entries each one depends on. `changes` holds how much it differs at each
     of the other points that fit equally well.
     """
-    steady = (np.abs(changes) <= 1e-2 * errors).all(axis=0)
+    steady: Any = (np.abs(changes) <= 1e-2 * errors).all(axis=0)
     return depends[:, _tainted(fit)].any(axis=1) | ~steady
 
 

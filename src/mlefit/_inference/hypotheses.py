@@ -163,7 +163,7 @@ def score_test(restricted: Record) -> Test:
     if (peak.strength > 1e-26).all():
         return _test("Score test (observed information)", float(peak.distance**2), df, cautions)
     spread = _score_spread(full, point, peak.basis)
-    statistic = peak.slope @ np.linalg.solve(spread, peak.slope)
+    statistic = float(peak.slope @ np.linalg.solve(spread, peak.slope))
     return _test("Score test (outer product of scores)", statistic, df, cautions)
 
 

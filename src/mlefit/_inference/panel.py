@@ -98,9 +98,11 @@ def panel(fit: Record, seed: int) -> Any:
         found, shares = rule(solution.point, table.columns), weights
     else:
         shares = np.ones(count)
-    observed = _observed(found, shares, model.discrete, residuals)
+    observed = _observed(found, shares, bool(model.discrete), residuals)
 
-    grid = _grid(np.r_[found["low"], found["high"]], model.discrete)
+    grid = _grid(np.r_[found["low"], found["high"]], bool(model.discrete))
     averaged = _evenly_by_weight(weights, min(count, _AVERAGED_ROWS), rng)
     cdf = _average_cdf(problem, solution.point, averaged, grid)
-    return draw_panel(fit.model_name, observed, Fitted(model.response, model.discrete, grid, cdf))
+    return draw_panel(
+        fit.model_name, observed, Fitted(model.response, bool(model.discrete), grid, cdf)
+    )

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array, read_only
-from mlefit._data.intake import lookup, read_table
+from mlefit._data.intake import read_table
+from mlefit._data.selection import lookup
 from mlefit._declare.model import Model, call_by_name
 from mlefit._display.report import Displayed, Report, estimate_header, estimate_rows
 from mlefit._errors import DataError, ModelError, listing, suggestion

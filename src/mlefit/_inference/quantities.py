@@ -174,7 +174,7 @@ class Pinning:
         slopes[rows, columns] = gradient[rows, coordinates]
         settled = rough | ~(peaks.distance > 0.03) | ~np.isfinite(value)
         value[~(np.abs(misses) < 0.05).all(axis=1)] = -np.inf
-        stuck = (np.abs(misses) > 3e-3).any(axis=1)
+        stuck: Any = (np.abs(misses) > 3e-3).any(axis=1)
         return Pinned(points, value, slopes, reached, stuck, settled)
 
 

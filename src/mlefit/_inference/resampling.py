@@ -13,7 +13,7 @@ from mlefit._declare.model import call_by_name
 from mlefit._errors import DataError, ModelError
 from mlefit._inference.row_rules import RowRule, required_rule
 from mlefit._problem.problem import Problem
-from mlefit._solve.batch import Solutions, resolve
+from mlefit._solve.batch import Solutions, from_nearby, refit
 from mlefit._solve.solution import AT_BOUND, NOT_CONVERGED, NOT_SMOOTH
 
 MAX_REPLICATES = 1_000_000
@@ -130,7 +130,7 @@ def refits(
     for done in range(0, count, step):
         batch = draw(min(step, count - done))
         if len(start):
-            solutions = resolve(batch, start, advance)
+            solutions = refit(batch, start, advance, from_nearby)
         else:  # every parameter is fixed
             solutions = Solutions.empty(batch.n_sets, 0)
             advance(batch.n_sets)

@@ -7,14 +7,13 @@ import numpy as np
 from mlefit._base import Array
 
 MOST_PARAMETERS = 40  # the cost grows with the square
+_LONGEST_LOG_STEP = 0.05
 _WANTED_DROP = 1e-3  # a step of 0.03 standard errors balances rounding against truncation
 
 
-def steps_for(
-    values: Callable[[Array], Array], point: Array, basis: Array, longest: Array
-) -> Array:
-    """A step length along each column of `basis` that suits the function's own scale."""
-    limit = 1 / np.abs(basis / longest[:, None]).max(axis=0)
+def moves_for(values: Callable[[Array], Array], point: Array, basis: Array, logs: Array) -> Array:
+    """A row for each column of `basis`, of a length that suits the function's own scale."""
+    limit = _LONGEST_LOG_STEP / np.abs(basis * logs[:, None]).max(axis=0)
     steps = np.minimum(1e-3 * np.maximum(np.abs(point @ basis) / (basis**2).sum(axis=0), 1), limit)
     center = values(point[None])[0]
     for _ in range(12):
@@ -26,7 +25,21 @@ def steps_for(
         if (np.abs(np.log(factor)) < 1).all():
             break
         steps = steps * factor
-    return steps
+    return (basis * steps).T
+
+
+def derivatives(
+    values: Callable[[Array], Array], point: Array, basis: Array | None, logs: Array
+) -> Array:
+    """The gradient, followed by the Hessian times each column of `basis` if there is one."""
+    moves = moves_for(values, point, np.eye(len(point)) if basis is None else basis, logs)
+    if not np.isfinite(moves).all() or not np.linalg.slogdet(moves)[0]:
+        moves = moves_for(values, point, np.eye(len(point)), logs)
+    inverse = np.linalg.inv(moves)
+    gradient = inverse @ slopes(values, point, moves)
+    if basis is None:
+        return gradient
+    return np.append(gradient, basis.T @ inverse @ _curvatures(values, point, moves) @ inverse.T)
 
 
 def slopes(values: Callable[[Array], Array], point: Array, moves: Array) -> Array:
@@ -35,7 +48,7 @@ def slopes(values: Callable[[Array], Array], point: Array, moves: Array) -> Arra
     return (8 * near - far) / 6
 
 
-def curvatures(values: Callable[[Array], Array], point: Array, moves: Array) -> Array:
+def _curvatures(values: Callable[[Array], Array], point: Array, moves: Array) -> Array:
     """Second derivatives along each pair of rows of `moves`, Richardson-extrapolated."""
     rows, columns = np.triu_indices(len(moves), 1)
     lines = np.concatenate([moves, moves[rows] + moves[columns]])

@@ -115,7 +115,9 @@ def consecutive(sizes: Mapping[str, int]) -> dict[str, slice]:
 
 def resolve(model: Model, table: Table) -> tuple[dict[str, Constraint], Entries]:
     """Give each constraint its shape for these data, and label the entries."""
-    constraints, labels, low, high = {}, [], [], []
+    constraints, labels = {}, []
+    low: list[float] = []
+    high: list[float] = []
     total = 0
     for name, constraint in model.parameters.items():
         shape = tuple(_length(name, length, table) for length in constraint.shape)

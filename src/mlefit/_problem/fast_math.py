@@ -3,7 +3,7 @@
 They agree with the originals to rounding. They take longer to compile, so small fits go without.
 """
 
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -46,7 +46,9 @@ def _digamma_slope(primals: Any, tangents: Any) -> Any:
     (x,) = primals
     positive = jnp.where(x > 0, x, 1 - x)
     inverse = 1 / (positive + _SHIFT)
-    series = reduce(lambda total, term: (total + term) * inverse**2, _BERNOULLI[::-1], 0.0)
+    series: Any = 0.0
+    for term in _BERNOULLI[::-1]:
+        series = (series + term) * inverse**2
     trigamma = inverse * (1 + inverse / 2 + series)
     trigamma += sum(1 / (positive + k) ** 2 for k in range(_SHIFT))
     reflected = (np.pi / jnp.sin(np.pi * (x - jnp.round(x)))) ** 2 - trigamma

@@ -93,7 +93,7 @@ def check_indexes(problem: Problem, points: Array) -> None:
         sets, packed = np.arange(problem.n_sets), problem.pack(points)
         lost = problem.rows.total(strict, Task("value"), packed, sets)[:, 1]
         for index in np.flatnonzero(lost > problem.partial_values(points, sets)[1]):
-            check_indexes(problem.only(index), points[index, None])
+            check_indexes(problem.only(int(index)), points[index, None])
         return
 
     def check(part: Problem) -> None:

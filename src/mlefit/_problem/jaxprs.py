@@ -44,7 +44,7 @@ def constants(jaxpr: Jaxpr) -> Iterator[Any]:
         yield from getattr(program, "consts", ())
         for equation in program.eqns:
             yield from (
-                v.val for v in equation.invars if isinstance(v, core.Literal) and v.aval.ndim
+                v.val for v in equation.invars if isinstance(v, core.Literal) and np.ndim(v.val)
             )
 
 

@@ -140,12 +140,12 @@ class Problem:
 
     def samples(self, seed: int) -> list["Problem"]:
         """Ever larger samples, on which the early work is cheap. Each is spread over all rows."""
-        if self.largest_sample < 1024:
+        smallest = 1024 * 2 ** max(0, (self.size - 1).bit_length() - 5)
+        if self.largest_sample < smallest:
             return []
         if seed not in self._samples:
-            smallest = 1024 * 2 ** max(0, (self.size - 1).bit_length() - 5)
-            sizes = self.largest_sample // _GROWTH ** np.arange(8)
-            sizes = [*sizes[sizes >= 4 * smallest], smallest][: 8 * (sizes[0] >= smallest)]
+            sizes = [self.largest_sample // _GROWTH**level for level in range(8)]
+            sizes = [size for size in sizes if size >= 4 * smallest] + [smallest]
             rng, larger = np.random.default_rng(seed), self
             self._samples[seed] = []
             for size in sizes:
@@ -270,29 +270,16 @@ class Problem:
             if task not in self.density.unavailable and not redundant:
                 yield task
 
-    def _moves(self, values: Callable[[Array], Array], point: Array, basis: Array) -> Array:
-        longest = np.where(self.layout.logarithmic, 0.05, np.inf)
-        return (basis * differences.steps_for(values, point, basis, longest)).T
-
     def _by_differences(self, point: Array, index: int | None, basis: Array | None) -> Array:
         def values(points: Array) -> Array:
             return self.values(points, None if index is None else np.full(len(points), index))
 
-        value = values(point[None])
-        size = self.size
+        value, size = values(point[None]), self.size
         overflowing = not value[0] > _HOPELESS or self.layout.extreme(point).any()
         if size > differences.MOST_PARAMETERS or overflowing:
             return np.r_[value, np.full(size * (1 if basis is None else 1 + size), np.nan)]
         self.differenced = True
-        moves = self._moves(values, point, np.eye(size) if basis is None else basis)
-        if not np.isfinite(moves).all() or not np.linalg.slogdet(moves)[0]:
-            moves = np.eye(size)
-        inverse = np.linalg.inv(moves)
-        gradient = inverse @ differences.slopes(values, point, moves)
-        if basis is None:
-            return np.r_[value, gradient]
-        hessian = basis.T @ inverse @ differences.curvatures(values, point, moves) @ inverse.T
-        return np.r_[value, gradient, hessian.ravel()]
+        return np.r_[value, differences.derivatives(values, point, basis, self.layout.logarithmic)]
 
     def traced(self, point: Any) -> Any:
         """The log-likelihood as a JAX function."""
@@ -330,7 +317,7 @@ class Problem:
         def rows(points: Array) -> Array:
             return np.array([self.contributions(at)[done:] for at in points])
 
-        moves = self._moves(self.values, point, basis)
+        moves = differences.moves_for(self.values, point, basis, self.layout.logarithmic)
         lengths = np.linalg.norm(moves, axis=1) / np.linalg.norm(basis, axis=0)
         scores = differences.slopes(rows, point, moves).T / lengths
         yield slice(done, done + len(scores)), scores

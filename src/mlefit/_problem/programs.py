@@ -143,14 +143,9 @@ class Density:
 
 def _finite_sum(rows: Any, weights: Any) -> jax.Array:
     """The weighted sum of the finite rows, and the number of the others."""
-
-    def with_care() -> jax.Array:
-        finite = jnp.isfinite(rows)
-        parts = jnp.where(finite, weights * rows, 0), jnp.where(finite, 0.0, weights > 0)
-        return jnp.stack([part.sum() for part in parts])
-
-    total = (weights * rows).sum()
-    return jax.lax.cond(jnp.isfinite(total), lambda: jnp.array([total, 0]), with_care)
+    finite = jnp.isfinite(rows)
+    parts = jnp.where(finite, weights * rows, 0), jnp.where(finite, 0.0, weights > 0)
+    return jnp.stack([part.sum() for part in parts])
 
 
 def _one_by_one(run: Function) -> Function:

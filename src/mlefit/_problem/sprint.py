@@ -17,7 +17,7 @@ _LONGEST_STEP = 2.0  # in a logarithmic coordinate
 
 def _solve(matrix: Any, vector: Any) -> tuple[Any, Any]:
     """Gauss-Jordan elimination, which also tells whether the matrix is positive definite."""
-    rows, definite = jnp.column_stack([matrix, vector]), True
+    rows, definite = jnp.column_stack([matrix, vector]), jnp.array(True)
     for k in range(len(vector)):
         definite &= rows[k, k] > 0
         unit = rows[k] / rows[k, k]

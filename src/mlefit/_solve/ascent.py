@@ -115,7 +115,7 @@ def _without(gradient: Array, hessian: Array, held: Array) -> tuple[Array, Array
 
 
 def _whiten(hessian: Array, held: Array | None = None) -> tuple[Array, Array, Array]:
-    usable = np.isfinite(hessian).all(axis=(1, 2))
+    usable: Any = np.isfinite(hessian).all(axis=(1, 2))
     scale, strength, vectors = spectrum(np.where(usable[:, None, None], -hessian, 0.0), held)
     basis = vectors / scale[:, :, None] / np.sqrt(np.maximum(np.abs(strength), 1e-16))[:, None, :]
     return scale, strength, basis

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mlefit._problem.problem import Problem
 from mlefit._solve.ascent import ascend
 from mlefit._solve.probes import regular
 from mlefit._solve.search import FIRST_WAVE, SAME_HEIGHT, best_of, ranked_starts, unanimous
-from mlefit._solve.solution import Finding, Solution
+from mlefit._solve.solution import Solution
 from mlefit._solve.solver import maximize
 
 _ITERATIONS = 100  # a data set that needs more is solved by itself
@@ -32,16 +33,13 @@ class Solutions:
 
     @classmethod
     def empty(cls, count: int, size: int) -> "Solutions":
-        shapes = (count, size), (count,), (count, size, size)
-        return cls(*(np.full(shape, np.nan) for shape in shapes))
+        points, value = np.full((count, size), np.nan), np.full(count, np.nan)
+        return cls(points, value, np.full((count, size, size), np.nan))
 
     def __getitem__(self, index: int) -> Solution:
         return self.special.get(index) or Solution(
             self.points[index], float(self.value[index]), self.basis[index]
         )
-
-    def findings(self, index: int) -> tuple[Finding, ...]:
-        return self.special[index].findings if index in self.special else ()
 
     def settle(self, index: int, solve: Callable[[], Solution]) -> None:
         """Record what `solve` returns, or why it could not, without disturbing the others."""
@@ -62,26 +60,22 @@ def chunks(problem: Problem, sets: Array, copies: int = 1) -> list[Array]:
     return [sets[start : start + step] for start in range(0, len(sets), step)]
 
 
-def refit(problem: Problem, start: Array, seed: int, advance: Callable[..., object]) -> Solutions:
-    """Climb from one start in every data set, as `fit` would."""
+def refit(
+    problem: Problem,
+    start: Array,
+    advance: Callable[..., object],
+    alone: Callable[[Problem, Array], Solution],
+) -> Solutions:
+    """Climb from one start in every data set, and leave to `alone` those that end irregularly."""
     solutions = Solutions.empty(problem.n_sets, problem.size)
     for index in _climb_all(problem, start, solutions, advance):
-        alone = problem.only(index)
-        solutions.settle(index, lambda: maximize(alone, start, seed))  # noqa: B023
+        solutions.settle(index, partial(alone, problem.only(index), start))
         advance(1)
     return solutions
 
 
-def resolve(problem: Problem, start: Array, advance: Callable[..., object]) -> Solutions:
-    """Climb from a known maximum in every resampled data set, without any second opinion."""
-    solutions = Solutions.empty(problem.n_sets, problem.size)
-    for index in _climb_all(problem, start, solutions, advance):
-        solutions.settle(index, lambda: _from_nearby(problem.only(index), start))  # noqa: B023
-        advance(1)
-    return solutions
-
-
-def _from_nearby(problem: Problem, start: Array) -> Solution:
+def from_nearby(problem: Problem, start: Array) -> Solution:
+    """Solve resampled data from the original maximum, with no second opinion."""
     peaks = ascend(problem, start[None], max_iterations=1000)
     if np.isfinite(peaks.value[0] + peaks.gradient.sum()):
         return best_of(problem, peaks)
@@ -149,7 +143,7 @@ def _search_sets(
         solutions.value[sets] = peaks.value
         advance(int(good.sum()))
         for index in sets[~good].tolist():
-            solutions.settle(index, lambda: maximize(problem.only(index), nothing, seed))  # noqa: B023
+            solutions.settle(index, partial(maximize, problem.only(index), nothing, seed))
             single &= not solutions[index].others
             advance(1)
         single &= not (np.isfinite(before) & (solutions.value[sets] > before + SAME_HEIGHT)).any()

@@ -142,13 +142,13 @@ class Candidates:
                 points.append(layout.free(layout.entries.read(usable, "The model's start")))
             starts.append(points)
         most = max(map(len, starts), default=0)
-        points = np.full((problem.n_sets, most, problem.size), np.nan)
+        padded = np.full((problem.n_sets, most, problem.size), np.nan)
         for index, own in enumerate(starts):
-            points[index, : len(own)] = np.reshape(own, (len(own), problem.size))
-        return self._completed(points)
+            padded[index, : len(own)] = np.reshape(own, (len(own), problem.size))
+        return self._completed(padded)
 
     def score(self, points: Array) -> tuple[Array, Array]:
-        """The log-likelihood of the possible rows and the number of the others, per set and point."""
+        """The log-likelihood of the possible rows, and the number of the others."""
         sets, count, size = points.shape
         scores = self.problem.partial_values(
             points.reshape(-1, size), np.arange(sets).repeat(count)

@@ -94,7 +94,8 @@ def _regular_part(problem: Problem, point: Array) -> tuple[Peaks, Array, Array]:
 
 def _most_involved(directions: Array) -> list[int]:
     """One coordinate per direction, by elimination with the largest pivot."""
-    directions, chosen = directions / np.abs(directions).max(axis=0), []
+    directions = directions / np.abs(directions).max(axis=0)
+    chosen: list[int] = []
     for _ in range(directions.shape[1]):
         row, column = np.unravel_index(np.abs(directions).argmax(), directions.shape)
         if chosen and not abs(directions[row, column]) > 1e-3:
@@ -128,7 +129,7 @@ class _Survey:
         limits = np.where(logarithmic, size + 50, np.maximum(np.minimum(own, 1e25), 4 * size))
         both = np.r_[self.directions, -self.directions]
         distances, falls = self.walker.departures(both, np.tile(limits, 2))
-        walks = zip(both, np.tile(self.pivots, 2), distances, falls)
+        walks = zip(both, 2 * self.pivots.tolist(), distances, falls)
         sides = [self.walker.walk(*walk) for walk in walks]
         self.sides = list(zip(sides[: len(self.pivots)], sides[len(self.pivots) :]))
 
@@ -141,7 +142,7 @@ class _Survey:
         return np.where(self.layout.logarithmic, np.minimum(units, 1), units)
 
     def inland(self) -> Array:
-        """The point with each bounded coordinate that ran off moved back to where its fall begins."""
+        """The point with bounded coordinates that ran off put back where their fall begins."""
         point = self.point.copy()
         for pivot, pair in zip(self.pivots, self.sides):
             if self.layout.logarithmic[pivot]:
@@ -149,7 +150,8 @@ class _Survey:
         return point
 
     def findings(self) -> list[Finding]:
-        found = [self._classify(*walks) for walks in zip(self.pivots, self.directions, self.sides)]
+        walks = zip(self.pivots.tolist(), self.directions, self.sides)
+        found = [self._classify(*walk) for walk in walks]
         # Under separation a coefficient can be free to take either sign while the others grow.
         loose = [
             k

@@ -1,5 +1,7 @@
 """Test whether the log-likelihood falls away from a peak as its curvature says it should."""
 
+from typing import Any
+
 import numpy as np
 
 from mlefit._base import EPSILON, Array
@@ -81,7 +83,7 @@ def sound_directions(problem: Problem, peaks: Peaks, sets: Array, noise: Array) 
     A skewed or curved likelihood agrees with its quadratic close in, if not one standard error
     out. Along a ridge or an asymptote, the distance at which it would is lost in rounding.
     """
-    sound = ~peaks.basis.any(axis=1)
+    sound: Any = ~peaks.basis.any(axis=1)
     peak, column = np.nonzero(~sound & (peaks.strength > FLAT))
     moves, slope = peaks.basis[peak, :, column], peaks.slope[peak, column]
     left = np.where(peaks.distance < CONVERGED, peaks.distance, 0)

@@ -32,8 +32,7 @@ def ranked_starts(problem: Problem, given: Array, seed: int) -> tuple[Array, Arr
     The best comes first, then the model's own and the origin, then ever less promising ones.
     """
     candidates = Candidates(problem, given, np.random.default_rng(seed))
-    ruled = candidates.from_rule()
-    ruled = [ruled[:, [k]] for k in range(ruled.shape[1])]
+    ruled = list(candidates.from_rule().swapaxes(0, 1)[:, :, None])
     special = [candidates.improved(start) if np.isnan(start).any() else start for start in ruled]
     special.append(candidates.origin())
     drawn = candidates.random(min(64 * len(candidates.open), 320))
@@ -96,7 +95,7 @@ def best_of(problem: Problem, peaks: Peaks) -> Solution:
     """The highest regular peak, unless a bound, ridge, kink or finite asymptote is higher."""
     sets = np.zeros(len(peaks.value), dtype=int)
     is_regular = regular(problem, peaks, sets)
-    maxima = [peaks.solution(k) for k in np.flatnonzero(is_regular)]
+    maxima = [peaks.solution(k) for k in np.flatnonzero(is_regular).tolist()]
     doubtful: list[Solution] = []
     usable = np.isfinite(peaks.value + peaks.gradient.sum(axis=1))
     rest = peaks[~is_regular & usable]
@@ -119,7 +118,8 @@ def best_of(problem: Problem, peaks: Peaks) -> Solution:
     if not maxima:
         return max(doubtful, key=lambda found: (found.findings[0].unbounded, found.value))
     maxima.sort(key=lambda found: SAME_HEIGHT * bool(found.findings) - found.height)
-    best, others = maxima[0], []
+    best = maxima[0]
+    others: list[tuple[Array, float]] = []
     for found in maxima[1:]:
         above = others[-1][1] if others else best.value
         if not found.findings and found.value < above - SAME_HEIGHT - 10 * best.noise:

@@ -26,6 +26,8 @@ from mlefit.optimizers._damped import TOLERANCE
 
 _ONE_SET = np.zeros(1, dtype=int)
 _EASY_CLIMB = 25  # iterations
+_INFEASIBLE_NOTE = "No climb was possible from the given start, so a search replaced it."
+_IRREGULAR_NOTE = "The given start led to no regular maximum; a search found this point."
 _TIMID: tuple[dict[str, Any], ...] = (
     {"damping": 1e-3, "caution": 0.0},
     {"damping": 1.0, "caution": 1.0},
@@ -38,29 +40,26 @@ def solve(
     problem: Problem, given: Array, optimizer: Optimizer, finish: bool, seed: int
 ) -> Solution:
     """Maximise from the coordinates in `given` that are not NaN, searching for the rest."""
-    stages: tuple[Stage, ...] = ()
     if not problem.size:
         return maximize(problem, given, seed)
+    stages: tuple[Stage, ...] = ()
     if optimizer == Newton() and finish:
         solution = maximize(problem, given, seed)
     else:
-        stage = run_optimizer(
-            problem,
-            optimizer,
-            _single_start(problem, given, seed),
-        )
-        stages = (stage,)
-        problem.evaluations = 0
+        start = _completed(problem, given, seed)
+        if not np.isfinite(problem.values(start[None])[0]):
+            start = feasible_starts(problem, np.full(problem.size, np.nan), seed)[0]
+        stage = run_optimizer(problem, optimizer, start)
+        stages, problem.evaluations = (stage,), 0
         if not finish:
             return replace(judge(problem, stage.point), stages=stages)
-        solution = maximize(problem, np.where(np.isfinite(stage.value), stage.point, given), seed)
+        solution = maximize(problem, stage.point if np.isfinite(stage.value) else given, seed)
         if np.isnan(given).all():
             solution = _better(solution, maximize(problem, given, seed))
     faults.check_indexes(problem, solution.point[None])
     last = Stage(Newton.name, solution.point, solution.value, problem.evaluations)
-    return replace(
-        solution, stages=(*stages, last), notes=solution.notes + _method_note(problem, solution)
-    )
+    notes = solution.notes + _method_note(problem, solution)
+    return replace(solution, stages=(*stages, last), notes=notes)
 
 
 def _nothing_to_fit(problem: Problem) -> Solution:
@@ -101,40 +100,52 @@ def maximize(problem: Problem, given: Array, seed: int) -> Solution:
         return _nothing_to_fit(problem)
     if np.isnan(given).all():
         return _search(problem, seed)
-    start = _single_start(problem, given, seed, False) if np.isnan(given).any() else given
-    peaks = None if start is None else _on_all_rows(problem, start[None], seed)
-    if start is not None and peaks is not None and np.isinf(peaks.value[0]):
+    start = _completed(problem, given, seed)
+    peaks = _on_all_rows(problem, start[None], seed)
+    if np.isinf(peaks.value[0]):
         peaks = ascend(problem, start[None])  # a sample's support may have misled the climb
-    if start is None or peaks is None or not np.isfinite(peaks.value[0]):
-        note = "The log-likelihood is not finite at the given start, so a search replaced it."
-        found = _search(problem, seed)
-        return replace(found, notes=(*found.notes, note))
-    easy = peaks.iterations[0] <= _EASY_CLIMB or problem.size > _LARGE_MODEL
-    if easy and regular(problem, peaks, _ONE_SET)[0]:
+    if not np.isfinite(peaks.value[0] + peaks.gradient.sum()):
+        return _noting(_search(problem, seed), _INFEASIBLE_NOTE)
+    easy = peaks.iterations[0] <= _EASY_CLIMB
+    costly = problem.size > _LARGE_MODEL or bool(problem.samples(seed))
+    if (easy or costly) and regular(problem, peaks, _ONE_SET)[0]:
         return peaks.solution(0)
-    if not np.isfinite(peaks.gradient).all():
-        return _search(problem, seed)
     if problem.size > _LARGE_MODEL:
         return best_of(problem, peaks)
-    # Bold steps over rough ground can land on a plateau, a lower peak, or a mirror image of the
-    # one meant. So climb timidly too, and among equals keep the peak nearest to the start.
-    timid = [ascend(problem, start[None], max_iterations=500, **style) for style in _TIMID]
-    peaks = Peaks.join([peaks, *timid])
-    change = np.abs(peaks.points - start) / (np.abs(peaks.points) + np.abs(start) + 1e-300)
-    peaks = peaks[np.argsort(np.where(np.isnan(given), 0, change).sum(axis=1), kind="stable")]
-    good = regular(problem, peaks, np.zeros(len(peaks.value), dtype=int))
-    slack = SAME_HEIGHT + NOISE_MARGIN * rounding(
-        problem, peaks.points[:1], _ONE_SET, peaks.value[:1]
-    )
-    if len(best := np.flatnonzero(good & (peaks.value > peaks.value.max() - slack))):
-        return peaks.solution(best[0])
+    if not costly:
+        peaks = _with_timid_climbs(problem, peaks, start, ~np.isnan(given))
+        if found := _highest_if_regular(problem, peaks):
+            return found
     found, peaks = _search(problem, seed), distinct(peaks)
     if found.findings or found.value < peaks.value[0] + SAME_HEIGHT:
         own = best_of(problem, peaks)
         if _better(own, found) is own:
             return own
-    note = "The climb from the given start reached no regular maximum; a search found this point."
-    return replace(found, notes=(*found.notes, note))
+    return _noting(found, _IRREGULAR_NOTE)
+
+
+def _noting(solution: Solution, note: str) -> Solution:
+    return replace(solution, notes=(*solution.notes, note))
+
+
+def _with_timid_climbs(problem: Problem, bold: Peaks, start: Array, given: Array) -> Peaks:
+    """More climbs from one start, with those that end nearest to it first.
+
+    Bold steps over rough ground can land on a plateau, a lower peak, or a mirror image of the
+    one that was meant.
+    """
+    timid = [ascend(problem, start[None], max_iterations=500, **style) for style in _TIMID]
+    peaks = Peaks.join([bold, *timid])
+    change = np.abs(peaks.points - start) / (np.abs(peaks.points) + np.abs(start) + 1e-300)
+    return peaks[np.argsort(change[:, given].sum(axis=1), kind="stable")]
+
+
+def _highest_if_regular(problem: Problem, peaks: Peaks) -> Solution | None:
+    """The first regular peak that is as high as any."""
+    noise = rounding(problem, peaks.points[:1], _ONE_SET, peaks.value[:1])
+    highest = peaks.value > peaks.value.max() - SAME_HEIGHT - NOISE_MARGIN * noise
+    good = highest & regular(problem, peaks, np.zeros(len(highest), dtype=int))
+    return peaks.solution(int(good.argmax())) if good.any() else None
 
 
 def _better(first: Solution, second: Solution) -> Solution:
@@ -145,21 +156,15 @@ def _better(first: Solution, second: Solution) -> Solution:
     return second if not first.trustworthy_value or second.height > first.height + margin else first
 
 
-def _single_start(
-    problem: Problem, given: Array, seed: int, searching: bool = True
-) -> Array | None:
-    """The start with its gaps filled. If it is infeasible, a search's best, or else None."""
-    start = given
-    if np.isnan(given).any():
-        small = [*problem.samples(seed), problem][0]
-        start = ranked_starts(small, given, seed)[0][0, 0]
-    if np.isfinite(problem.values(start[None])[0]):
-        return start
-    if np.isnan(given).any() and not np.isnan(given).all():
-        starts, feasible = ranked_starts(problem, given, seed)
-        if feasible[0, 0]:
-            return starts[0, 0]
-    return feasible_starts(problem, np.full(problem.size, np.nan), seed)[0] if searching else None
+def _completed(problem: Problem, given: Array, seed: int) -> Array:
+    """The start with the most promising values in its gaps."""
+    if not np.isnan(given).any():
+        return given
+    for sample in problem.samples(seed)[:1]:
+        start = ranked_starts(sample, given, seed)[0][0, :1]
+        if np.isfinite(problem.values(start)[0]):
+            return start[0]
+    return ranked_starts(problem, given, seed)[0][0, 0]
 
 
 def _on_all_rows(problem: Problem, points: Array, seed: int, skip: int = 0) -> Peaks:

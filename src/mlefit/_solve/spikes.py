@@ -38,7 +38,7 @@ def find_spike(problem: Problem, point: Array) -> Solution | None:
         changes = np.abs(problem.values(point + np.r_[nudges, -nudges]) - value).reshape(2, -1)
         changes = np.where(np.isfinite(changes), changes, 0).max(axis=0)
         culprits = changes >= changes.max() / 10
-    entries = {e for at in np.flatnonzero(culprits) for e in layout.entries_of(at, point)}
+    entries = {e for at in np.flatnonzero(culprits).tolist() for e in layout.entries_of(at, point)}
     finding = Finding(NO_MAXIMUM, tuple(sorted(entries)), unbounded=True)
     return Solution(point, float(value), np.zeros((problem.size,) * 2), (finding,))
 

@@ -100,7 +100,7 @@ class Walker:
         return bool(np.isfinite(fall) and abs(fall) < 10 * noise[0])
 
     def _guess(self, direction: Array, near: float, near_point: Array, distance: float) -> Array:
-        """The better of carrying the path so far straight on, and setting off afresh from its end."""
+        """The better of carrying the path straight on, and setting off afresh from its end."""
         guesses = [near_point + (distance - near) * direction]
         if near:
             guesses.append(self.point + (near_point - self.point) * distance / near)

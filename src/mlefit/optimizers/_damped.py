@@ -43,7 +43,8 @@ def spectrum(matrix: Array, apart: Array | None = None) -> tuple[Array, Array, A
         )
     if apart is not None:
         scaled = scaled * np.where(apart, 4 * apart.shape[1], 1)[:, :, None]
-    return scale, *np.linalg.eigh(scaled)
+    eigenvalues, vectors = np.linalg.eigh(scaled)
+    return scale, eigenvalues, vectors
 
 
 def _usable(value: Array, gradient: Array, hessian: Array) -> Array:

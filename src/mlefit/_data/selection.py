@@ -1,0 +1,117 @@
+"""Find a model's columns in the user's data, and line their rows up."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from mlefit._declare.model import Column, Model
+from mlefit._errors import DataError, listing, suggestion
+
+WEIGHTS, GROUPS = "<weights>", "<groups>"
+
+
+def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
+    """The column names and a way to get one, or None for a bare array."""
+    if isinstance(data, Mapping):
+        return [name for name in data if isinstance(name, str)], data.__getitem__
+    if isinstance(data, np.ndarray | list):
+        fields = getattr(getattr(data, "dtype", None), "names", None)
+        return (list(fields), data.__getitem__) if fields else None  # type: ignore[return-value]
+    try:
+        frame = nw.from_native(data, pass_through=True)
+    except nw.exceptions.DuplicateError as error:
+        raise DataError(f"The table repeats a column name. Rename one. {error}") from error
+    if isinstance(frame, nw.LazyFrame):
+        raise DataError("This needs the rows in memory. Call .collect() or .compute() first.")
+    if not isinstance(frame, nw.DataFrame):
+        return None
+    return [str(name) for name in frame.columns], lambda name: frame.get_column(name).to_native()
+
+
+def select(
+    model: Model, data: Any, extras: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The source of each needed column, and what to call it in a message."""
+    built = {name for design in model.designs for name in design.outputs}
+    names = [name for name in model.columns if name not in built]
+    named = lookup(data)
+    if named is None:
+        if len(names) != 1 or isinstance(data, str | None):
+            raise DataError(
+                f"{model.name} needs the columns {listing(names)}. Pass a dict or a data frame "
+                f"with those names; got {type(data).__name__}."
+            )
+        named = names[:1], lambda _: data
+    available, get = named
+    names += [name for name in model.optional_columns if name in available]
+    names += [name for design in model.designs for name in design.inputs(available)]
+    titles = {name: name for name in names}
+    titles |= {key: value for key, value in extras.items() if isinstance(value, str)}
+    for name in titles.values():
+        if name not in available:
+            parameter = " If it is a parameter, declare it." if name in model.columns else ""
+            raise DataError(
+                f"The data have no column {name!r}. {suggestion(name, available)}{parameter}"
+            )
+    sources = {key: get(name) for key, name in titles.items()}
+    for key, value in extras.items():
+        if value is not None and key not in sources:
+            sources[key], titles[key] = value, key.strip("<>")
+    return sources, titles
+
+
+def check_indexes(sources: Mapping[str, Any], titles: Mapping[str, str]) -> None:
+    pandas = (nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe)
+    indexes = [(titles[k], v.index) for k, v in sources.items() if any(f(v) for f in pandas)]
+    for name, index in indexes[1:]:
+        if len(index) == len(indexes[0][1]) and not index.equals(indexes[0][1]):
+            raise DataError(
+                f"{indexes[0][0]!r} and {name!r} have different pandas indexes, so their rows "
+                "may not belong together. Align them in one DataFrame, or pass .to_numpy() to "
+                "pair them by position."
+            )
+
+
+def unstack(columns: Mapping[str, Column]) -> tuple[dict[str, Column], int]:
+    """Lay stacked data sets end to end. A 1-D column is shared by all of them."""
+    shape = next((c.values.shape[:2] for c in columns.values() if c.values.ndim > 1), None)
+    if shape is None:
+        raise DataError(
+            "fit_many needs data sets stacked along the first axis, as in shape (data sets, "
+            "rows), or by= to name each row's group."
+        )
+    flat = {}
+    for name, column in columns.items():
+        values = column.values
+        if values.shape in ((), shape[1:]):
+            values = np.broadcast_to(values, shape).copy()
+        if values.shape[:2] != shape:
+            raise DataError(
+                f"Column {name!r} has shape {values.shape}, but the data are {shape[0]} data "
+                f"sets of {shape[1]} rows. Stack it to start with {shape}."
+            )
+        values = values.reshape(shape[0] * shape[1], *values.shape[2:])
+        flat[name] = Column(values, column.kind)
+    return flat, shape[1]
+
+
+def equal_lengths(
+    columns: Mapping[str, Column], titles: Mapping[str, str], allow_empty: bool
+) -> dict[str, Column]:
+    lengths = {titles[k]: len(c.values) for k, c in columns.items() if c.values.ndim}
+    if len(set(lengths.values())) > 1:
+        found = listing(f"{name} has {length}" for name, length in lengths.items())
+        raise DataError(f"The columns differ in length: {found}. Give each one entry per row.")
+    length = next(iter(lengths.values()), 1)
+    if not length and not allow_empty:
+        raise DataError(f"The data are empty: no rows in {listing(lengths)}.")
+    for key in (WEIGHTS, GROUPS):
+        if key in columns and columns[key].values.ndim != 1:
+            raise DataError(f"{titles[key]!r} must have one value per row, in a 1-D array.")
+    return {
+        key: c if c.values.ndim else replace(c, values=np.repeat(c.values, length))
+        for key, c in columns.items()
+    }
