@@ -130,7 +130,15 @@ def gev(y, mu, sigma, xi):
 
 
 @pytest.mark.parametrize(
-    ("xi", "n", "unit"), [(-0.4, 60, 1), (0.02, 300, 1e6), (0.8, 90, 1e-8), (-0.3, 20_000, 1)]
+    ("xi", "n", "unit"),
+    [
+        (-0.4, 60, 1),
+        (0.02, 300, 1e6),
+        (0.8, 90, 1e-8),
+        (-0.3, 20_000, 1),
+        (-0.2, 300, 1e-13),
+        (0.1, 70, 1e-18),
+    ],
 )
 def test_a_support_that_moves(xi, n, unit):
     y = scipy.stats.genextreme.rvs(-xi, 40, 3, n, random_state=1)

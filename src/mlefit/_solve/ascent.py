@@ -100,11 +100,11 @@ def ascend(
     gradient = end.gradient if held is None else np.where(held, full_gradient, end.gradient)
     peaks = Peaks(end.points, end.value, gradient, basis, slope, strength, scale, end.iterations)
     weakest = np.abs(strength).min(axis=1, initial=1)
-    if len(weak := np.flatnonzero((weakest < ILL_CONDITIONED) & np.isfinite(slope).all(axis=1))):
-        sharper = peaks[weak]
-        for _ in range(2):
-            sharper = _sharpen(landscape, sharper, sets[weak], max_iterations)
-        peaks[weak] = sharper
+    weak = (weakest < ILL_CONDITIONED) & np.isfinite(slope).all(axis=1)
+    for _ in range(2):
+        # A climb that has used up its steps is at no top whose curvature could be resolved.
+        if len(at := np.flatnonzero(weak & (peaks.iterations < max(max_iterations, 1)))):
+            peaks[at] = _sharpen(landscape, peaks[at], sets[at], max_iterations)
     return peaks
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._declare.constraints import to_free
 from mlefit._declare.model import call_by_name
+from mlefit._problem.jitter import formula_error
 from mlefit._problem.layout import Piece
 from mlefit._problem.problem import Problem
 
@@ -49,7 +50,10 @@ def _magnitudes(columns: Mapping[str, Array]) -> tuple[Array, Array]:
 class Candidates:
     """Draws and improves points in which the coordinates that `given` has are kept."""
 
-    def __init__(self, problem: Problem, given: Array, rng: np.random.Generator) -> None:
+    def __init__(
+        self, problem: Problem, given: Array, rng: np.random.Generator, wary: bool
+    ) -> None:
+        self.wary = wary  # of points at which the density's formula has lost its digits
         self.problem, self.given, self.rng = problem, given, rng
         self.columns = _sampled_columns(problem)
         self.locations, self.scales = _magnitudes(self.columns)
@@ -153,6 +157,11 @@ class Candidates:
         scores = self.problem.partial_values(
             points.reshape(-1, size), np.arange(sets).repeat(count)
         )
+        if self.wary:
+            lost = ~(
+                formula_error(self.problem, points[0], scores[0]) <= 1e-3 + 1e-9 * np.abs(scores[0])
+            )
+            scores[0][lost & (scores[1] == 0)] = -np.inf
         value, impossible = (score.reshape(sets, count) for score in scores)
         return value, np.where(np.isfinite(value), impossible, np.inf)
 

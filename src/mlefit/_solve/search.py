@@ -1,6 +1,5 @@
 """Choose starts, climb from several, and keep the best maximum that can be believed."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -21,17 +20,19 @@ _SECOND_WAVE = 24
 _SCOUTING_ITERATIONS = 200
 _MOST_DIAGNOSES = 4
 _SPIKE_NOTE = (
-    "Some climbs rose higher without reaching a maximum, as on a spike where a scale collapses "
-    "onto one row. This is the highest maximum found."
+    "Some climbs rose higher without reaching a maximum, as where a scale collapses onto one "
+    "row or the formula loses its digits. This is the highest maximum found."
 )
 
 
-def ranked_starts(problem: Problem, given: Array, seed: int) -> tuple[Array, Array]:
+def ranked_starts(
+    problem: Problem, given: Array, seed: int, wary: bool = False
+) -> tuple[Array, Array]:
     """Starts for each data set, as (sets, starts, coordinates), and which are feasible.
 
     The best comes first, then the model's own and the origin, then ever less promising ones.
     """
-    candidates = Candidates(problem, given, np.random.default_rng(seed))
+    candidates = Candidates(problem, given, np.random.default_rng(seed), wary)
     ruled = list(candidates.from_rule().swapaxes(0, 1)[:, :, None])
     special = [candidates.improved(start) if np.isnan(start).any() else start for start in ruled]
     special.append(candidates.origin())
@@ -58,24 +59,23 @@ def feasible_starts(problem: Problem, given: Array, seed: int) -> Array:
     return starts[0, feasible[0]]
 
 
-def waves(problem: Problem, starts: Array) -> Iterator[Array]:
-    """A few starts, then many more. Each climb of a large model is costly, so it gets fewer."""
+def scout(problem: Problem, starts: Array, seed: int) -> Peaks:
+    """The distinct ends of climbs from a few starts, and from many more if those disagree."""
     extra = 2 * (problem.model.start is not None)
     first = FIRST_WAVE + extra if problem.size <= 16 else 3 if problem.size <= 200 else 2
-    yield starts[:first]
-    if problem.size <= 64 and len(starts) > first:
-        yield starts[first : first + _SECOND_WAVE]
+    peaks = _scouted(problem, starts[:first])
+    if problem.size > 64 or unanimous(peaks.value, peaks.strength):
+        return distinct(peaks)
+    more, feasible = ranked_starts(problem, np.full(problem.size, np.nan), seed, wary=True)
+    fresh = feasible[0] & ~(more[0, :, None] == starts[:first]).all(axis=2).any(axis=1)
+    if fresh.any():
+        peaks = Peaks.join([peaks, _scouted(problem, more[0, fresh][:_SECOND_WAVE])])
+    return distinct(peaks)
 
 
-def scout(problem: Problem, starts: Array) -> Peaks:
-    """The distinct ends of climbs from the starts, highest first."""
-    ends = []
-    for wave in waves(problem, starts):
-        points, known = problem.sprint(wave)
-        ends.append(ascend(problem, points, max_iterations=_SCOUTING_ITERATIONS, initial=known))
-        if unanimous(ends[0].value, ends[0].strength):
-            break
-    return distinct(Peaks.join(ends))
+def _scouted(problem: Problem, starts: Array) -> Peaks:
+    points, known = problem.sprint(starts)
+    return ascend(problem, points, max_iterations=_SCOUTING_ITERATIONS, initial=known)
 
 
 def unanimous(value: Array, strength: Array) -> Array:
@@ -109,7 +109,7 @@ def best_of(problem: Problem, peaks: Peaks) -> Solution:
         if spike := find_spike(problem, point):
             doubtful.append(spike)
         elif rest.value[k] - NOISE_MARGIN * noise[k] > ceiling and diagnosed < _MOST_DIAGNOSES:
-            if rest.iterations[k] == _SCOUTING_ITERATIONS:
+            if rest.iterations[k] >= _SCOUTING_ITERATIONS:
                 point = ascend(problem, point[None]).points[0]
             found, diagnosed = diagnose(problem, point), diagnosed + 1
             (maxima if found.trustworthy_value else doubtful).append(found)

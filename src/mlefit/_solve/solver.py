@@ -193,12 +193,12 @@ def _search(problem: Problem, seed: int) -> Solution:
         found = _from_sample(problem, starts[0, feasible[0]], seed) if feasible.any() else None
         if found and found.trustworthy_value:
             return found
-    return best_of(problem, scout(problem, feasible_starts(problem, nothing, seed)))
+    return best_of(problem, scout(problem, feasible_starts(problem, nothing, seed), seed))
 
 
 def _from_sample(problem: Problem, starts: Array, seed: int) -> Solution | None:
     sample = problem.samples(seed)[0]
-    peaks = scout(sample, starts)
+    peaks = scout(sample, starts, seed)
     good = regular(sample, peaks, np.zeros(len(peaks.value), dtype=int))
     # A sample can misrank maxima whose heights are close.
     close = peaks.value > peaks.value[good].max(initial=-np.inf) - np.sqrt(sample.n_rows)

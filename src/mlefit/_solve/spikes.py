@@ -7,6 +7,7 @@ or a parameter runs out of range while the slope is still steep.
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._problem.jitter import formula_error
 from mlefit._problem.problem import Problem
 from mlefit._solve.probes import UNRESOLVED, rounding
 from mlefit._solve.solution import NO_MAXIMUM, Finding, Solution
@@ -46,4 +47,5 @@ def find_spike(problem: Problem, point: Array) -> Solution | None:
 def _noise(problem: Problem, points: Array) -> Array:
     values = problem.values(points)
     noise = rounding(problem, points, np.zeros(len(points), dtype=int), values)
+    noise = np.maximum(noise, formula_error(problem, points, values))
     return np.where(np.isfinite(values), noise, np.inf)
