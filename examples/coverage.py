@@ -35,18 +35,16 @@ def unequal_variances(random):
     return 2, fit.with_covariance("sandwich").confint()["b"], fit.confint()["b"]
 
 
-CLUSTERS = np.arange(100).repeat(5)
-TREATED = CLUSTERS % 2
+def clustered_counts(random, count):
+    """A treatment given to half of the clusters of 5 counts, each cluster with its own rate."""
+    cluster = np.arange(count).repeat(5)
+    rates = np.exp(1 + 0.5 * (cluster % 2)) * random.gamma(4, 1 / 4, count)[cluster]
+    return {"cluster": cluster, "x": cluster % 2, "y": random.poisson(rates)}
 
 
-def clustered_counts(random):
-    return random.poisson(np.exp(1 + 0.5 * TREATED) * random.gamma(4, 1 / 4, 100)[CLUSTERS])
-
-
-def shared_rates(random):
-    """A treatment given to half of 100 clusters of 5 counts, each cluster with its own rate."""
-    fit = ml.fit(counts, {"x": TREATED, "y": clustered_counts(random)})
-    return 0.5, fit.with_covariance(cluster=CLUSTERS).confint()["b"], fit.confint()["b"]
+def shared_rates(random, count):
+    fit = ml.fit(counts, clustered_counts(random, count))
+    return 0.5, fit.with_covariance(cluster="cluster").confint()["b"], fit.confint()["b"]
 
 
 def closed_form_covers(y):
@@ -68,7 +66,8 @@ print(f"{'Case':24}{'Method':10}{'Coverage':>10}{'Plain Wald':>12}")
 for case, method, simulate in [
     ("lognormal mean", "profile", skewed),
     ("unequal variances", "sandwich", unequal_variances),
-    ("clustered counts", "cluster", shared_rates),
+    ("100 clusters", "cluster", lambda random: shared_rates(random, 100)),
+    ("400 clusters", "cluster", lambda random: shared_rates(random, 400)),
 ]:
     random, covered = np.random.default_rng(0), np.zeros(2)
     for _ in range(sets):
@@ -78,8 +77,8 @@ for case, method, simulate in [
 print(f"The simulation's standard error at 95% is {np.sqrt(0.95 * 0.05 / sets):.2%}.")
 
 random = np.random.default_rng(0)
-hits = [closed_form_covers(clustered_counts(random)) for _ in range(50 * sets)]
+hits = [closed_form_covers(clustered_counts(random, 100)["y"]) for _ in range(50 * sets)]
 print(
-    f"The cluster interval in closed form covers {np.mean(hits[:sets]):.2%} of the same data sets, "
+    f"In closed form, 100 clusters cover {np.mean(hits[:sets]):.2%} of the same data sets, "
     f"and {np.mean(hits):.2%} of {len(hits):,}."
 )

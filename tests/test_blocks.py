@@ -22,7 +22,7 @@ def bare(hours, k, life):
     return jnp.log(k / life) + (k - 1) * jnp.log(hours / life) - (hours / life) ** k
 
 
-own = bare.replace(log_survival=lambda hours, k, life: -((hours / life) ** k))
+own = bare.replace(discrete=False, log_survival=lambda hours, k, life: -((hours / life) ** k))
 
 
 def test_censored_gamma_matches_the_reference():

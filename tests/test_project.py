@@ -43,7 +43,7 @@ def scratch(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("scratch")
 @pytest.mark.filterwarnings("ignore::mlefit.FitWarning")
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, capsys):
     exec(compile(code_of(page), str(page), "exec"), {"__name__": "__main__"})
     assert capsys.readouterr().out

@@ -138,6 +138,7 @@ def gev(y, mu, sigma, xi):
         (-0.3, 20_000, 1),
         (-0.2, 300, 1e-13),
         (0.1, 70, 1e-18),
+        (-0.03, 250, 1e13),
     ],
 )
 def test_a_support_that_moves(xi, n, unit):

@@ -162,6 +162,7 @@ def fit_many(
     def make_fit(index: int) -> Fit:
         problem, solutions = parts[places[index, 0]]
         alone = problem.only(places[index, 1])
+        alone.n_dropped = 0  # the table's count is for all groups together
         return Fit._of(
             alone, solutions[places[index, 1]], choose_estimator(alone, covariance, None, False)
         )

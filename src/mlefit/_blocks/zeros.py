@@ -74,7 +74,7 @@ def _with_zeros(model: Model, block: str) -> Model:
         parameters={**model.parameters, ZERO: unit_interval()},
         log_density=rule(_hurdle_density if block == "hurdle" else _inflated_density, model),
         start=rule(_start, model, block == "hurdle"),
-        support=model.support and rule(_support, model),
+        support=rule(_support, model),
         support_description=("" if model.discrete else "0, or ") + model.support_description,
         sampler=sampler,
         log_cdf=rule(_log_tail, model, excludes, False) if tails else None,

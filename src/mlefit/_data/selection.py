@@ -20,12 +20,14 @@ def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
     if isinstance(data, np.ndarray | list):
         fields = getattr(getattr(data, "dtype", None), "names", None)
         return (list(fields), data.__getitem__) if fields else None  # type: ignore[return-value]
+    if hasattr(data, "__dask_graph__"):
+        raise DataError("This needs the rows in memory. Call .compute() first.")
     try:
         frame = nw.from_native(data, pass_through=True)
     except nw.exceptions.DuplicateError as error:
         raise DataError(f"The table repeats a column name. Rename one. {error}") from error
     if isinstance(frame, nw.LazyFrame):
-        raise DataError("This needs the rows in memory. Call .collect() or .compute() first.")
+        raise DataError("This needs the rows in memory. Call .collect() first.")
     if not isinstance(frame, nw.DataFrame):
         return None
     return [str(name) for name in frame.columns], lambda name: frame.get_column(name).to_native()

@@ -5,7 +5,10 @@ the parameters does not show that, but nudging the sums does.
 """
 
 import operator
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import EPSILON, Array
@@ -21,7 +24,14 @@ def _nudged(equation: Equation, marks: list[Marks], _: Jaxpr) -> Equation:
     operation = _SUMS.get(equation.primitive.name)
     if operation is None or not any(marks) or equation.outvars[0].aval.dtype != np.float64:
         return equation
-    return jaxprs.calling(lambda a, b: operation(a, b) * (1 + EPSILON), equation)
+
+    def nudged(a: Any, b: Any) -> Any:
+        # One direction for all rows would act as a shift, which a maximum does not feel.
+        result = operation(a, b)
+        upward = jax.lax.bitcast_convert_type(result, np.int64) & 2 == 0
+        return result * jnp.where(upward, 1 + EPSILON, 1 - EPSILON)
+
+    return jaxprs.calling(nudged, equation)
 
 
 def _jittered(density: Density) -> Jaxpr:

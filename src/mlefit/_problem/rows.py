@@ -88,7 +88,7 @@ class Blocks:
         count, own = len(columns[0][at]), self.table.weights
         if count == length:
             return [values[at] for values in columns], _ones(length) if own is None else own[at]
-        weights, filled = np.zeros(length), -(-count // stride) * stride
+        weights, filled = aligned_copy(np.zeros(length)), -(-count // stride) * stride
         weights[:count] = 1 if own is None else own[at]
         block = [aligned_empty((length, *values.shape[1:]), values.dtype) for values in columns]
         for target, values in zip(block, columns):

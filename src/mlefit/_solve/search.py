@@ -10,9 +10,9 @@ from mlefit._problem.problem import Problem
 from mlefit._solve.ascent import Peaks, ascend
 from mlefit._solve.candidates import Candidates
 from mlefit._solve.diagnosis import diagnose
-from mlefit._solve.probes import regular, rounding
+from mlefit._solve.probes import regular
 from mlefit._solve.solution import NOISE_MARGIN, Solution
-from mlefit._solve.spikes import find_spike
+from mlefit._solve.spikes import find_spike, total_noise
 
 SAME_HEIGHT = 1e-5
 FIRST_WAVE = 6
@@ -99,7 +99,7 @@ def best_of(problem: Problem, peaks: Peaks) -> Solution:
     doubtful: list[Solution] = []
     usable = np.isfinite(peaks.value + peaks.gradient.sum(axis=1))
     rest = peaks[~is_regular & usable]
-    noise = rounding(problem, rest.points, sets[: len(rest.value)], rest.value)
+    noise = total_noise(problem, rest.points)
     diagnosed = 0
     for k in np.argsort(NOISE_MARGIN * noise - rest.value):
         ceiling = max((found.height for found in maxima), default=-np.inf) + SAME_HEIGHT
@@ -112,6 +112,9 @@ def best_of(problem: Problem, peaks: Peaks) -> Solution:
             if rest.iterations[k] >= _SCOUTING_ITERATIONS:
                 point = ascend(problem, point[None]).points[0]
             found, diagnosed = diagnose(problem, point), diagnosed + 1
+            found = replace(
+                found, noise=max(found.noise, total_noise(problem, found.point[None])[0])
+            )
             (maxima if found.trustworthy_value else doubtful).append(found)
     if not maxima and not doubtful:
         raise faults.no_derivatives(problem, peaks.points[0])

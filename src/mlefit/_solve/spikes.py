@@ -17,7 +17,7 @@ def find_spike(problem: Problem, point: Array) -> Solution | None:
     """The verdict on a point, if it is on a spike."""
     layout = problem.layout
     value, gradient, _ = (part[0] for part in problem.derivatives(point[None]))
-    noise = _noise(problem, point[None])[0]
+    noise = total_noise(problem, point[None])[0]
     logarithmic = layout.logarithmic
     pushing = ~(gradient * np.where(logarithmic, np.sign(point), point) < 1e-2)
     culprits = layout.extreme(point) & pushing
@@ -32,7 +32,7 @@ def find_spike(problem: Problem, point: Array) -> Solution | None:
     if not culprits.any():
         # Blame the scales whose collapse made rounding matter, or failing that what it hits.
         logs = np.eye(problem.size)[logarithmic]
-        eased = _noise(problem, point + 8 * np.r_[logs, -logs]).reshape(2, -1)
+        eased = total_noise(problem, point + 8 * np.r_[logs, -logs]).reshape(2, -1)
         culprits[logarithmic] = eased.min(axis=0, initial=np.inf) < noise / 100
     if not culprits.any():
         nudges = 4 * np.diag(np.spacing(np.abs(point)))
@@ -44,7 +44,8 @@ def find_spike(problem: Problem, point: Array) -> Solution | None:
     return Solution(point, float(value), np.zeros((problem.size,) * 2), (finding,))
 
 
-def _noise(problem: Problem, points: Array) -> Array:
+def total_noise(problem: Problem, points: Array) -> Array:
+    """The rounding error in the log-likelihood, from the parameters or within the formula."""
     values = problem.values(points)
     noise = rounding(problem, points, np.zeros(len(points), dtype=int), values)
     noise = np.maximum(noise, formula_error(problem, points, values))

@@ -49,11 +49,17 @@ class Walker:
             return self.value - self.problem.values(self.point + distances[:, None] * directions)
 
         low, high = np.log(limits) - 150, np.log(limits)
-        for _ in range(16):
+        fall = falls(limits)
+        for step in range(36):
+            # Go on only where the change sets in so abruptly that it has been overshot.
+            if step >= 16 and not (np.abs(fall) > 100 * change).any():
+                break
             middle = (low + high) / 2
-            left = np.abs(falls(np.exp(middle))) > change
+            found = falls(np.exp(middle))
+            left = np.abs(found) > change
             low, high = np.where(left, low, middle), np.where(left, middle, high)
-        distances = np.exp(high)
+            fall = np.where(left, found, fall)
+        distances = np.exp(high + 1e-9)  # clear of a step, which would pass for rounding
         fall = falls(distances)
         # Far along an asymptote a density's formula loses its digits; that is no change.
         ends = self.point + distances[:, None] * directions
@@ -83,7 +89,9 @@ class Walker:
             point, fall, gradient = self.profile(guess, pivot)
             if abs(fall) > self.tolerance and not self._is_noise(point, fall):
                 break
-            near, near_point, side.level = distance, point, point
+            near, near_point = distance, point
+            if side.level is None or abs(fall) < self.tolerance / 10:
+                side.level = point
             distance += min(7 * distance, 4) if logarithmic else 7 * distance
         else:
             return side
