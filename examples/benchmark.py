@@ -195,15 +195,16 @@ print(time.perf_counter() - start)
 
 
 def first_fit(scale):
-    def fresh(statement):
-        command = [sys.executable, "-c", FIRST_CALL % statement]
-        return np.median(
-            [float(subprocess.check_output(command)) for _ in range(1 + int(4 * scale))]
-        )
-
-    own = fresh("ml.fit(ml.model(mu=ml.real(), sigma=ml.positive())(normal), y)")
     program = "lambda *a: (*jax.value_and_grad(total)(*a), jax.hessian(total)(*a))"
-    bare = fresh(f"jax.jit({program}).lower(np.ones(2), y).compile()")
+    statements = [
+        "ml.fit(ml.model(mu=ml.real(), sigma=ml.positive())(normal), y)",
+        f"jax.jit({program}).lower(np.ones(2), y).compile()",
+    ]
+    times = [
+        [float(subprocess.check_output([sys.executable, "-c", FIRST_CALL % s])) for s in statements]
+        for _ in range(1 + int(4 * scale))
+    ]
+    own, bare = np.median(times, axis=0)
     print(f"First tree fit: {own:.3f} s, {own / bare:.2g}x one compilation of {bare:.3f} s")
 
 

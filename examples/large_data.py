@@ -95,6 +95,6 @@ if __name__ == "__main__":
         alone(in_memory, int(20_000 * options.scale), int(1000 * options.scale), 1)
     if "streamed" in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            files = max(1, int(120 * options.scale))
+            files = max(1, int(90 * options.scale))
             alone(write_files, folder, files)
             alone(from_files, folder, files)

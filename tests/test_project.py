@@ -23,7 +23,17 @@ SMALL = {
     "large_data.py": ["wide", "--scale", "0.01"],
 }
 LAYERS = [
-    *("_errors", "_base", "_progress", "_declare", "special", "_data", "distributions", "_blocks"),
+    *(
+        "_errors",
+        "_base",
+        "_progress",
+        "_threads",
+        "_declare",
+        "special",
+        "_data",
+        "distributions",
+        "_blocks",
+    ),
     *("optimizers", "_problem", "_solve", "_result", "_display", "_inference", "_api", "__init__"),
 ]
 

@@ -4,6 +4,7 @@ import decimal
 import math
 import numbers
 import sys
+from itertools import pairwise
 from typing import Any
 
 import narwhals as nw
@@ -12,8 +13,10 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._declare.model import Column
 from mlefit._errors import DataError
+from mlefit._threads import on_all_cores
 
 _EXACT_INTEGERS = 2**53
+_COPIED_AT_ONCE = 2**21
 _NUMBER_TYPES = (numbers.Real, decimal.Decimal, np.bool_)
 
 
@@ -28,7 +31,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any = float) -> Array:
 def aligned_copy(values: Array) -> Array:
     """A float64 copy on a 64-byte boundary."""
     copy = aligned_empty(values.shape)
-    copy[...] = values
+    if copy.size < _COPIED_AT_ONCE:
+        copy[...] = values
+    else:
+        cuts = np.linspace(0, len(copy), 9).astype(int)
+        parts = [slice(*ends) for ends in pairwise(cuts)]
+        on_all_cores(lambda rows: np.copyto(copy[rows], values[rows]), parts)
     return copy
 
 

@@ -216,7 +216,7 @@ class Problem:
         if not self.sprints or task in self.density.unavailable:
             return starts, None
         assert isinstance(self.rows, Blocks)
-        plan = np.concatenate([[sprint.MOST_STEPS], self.layout.logarithmic])
+        plan = np.append(float(sprint.MOST_STEPS), self.layout.logarithmic)
         try:
             found = self.rows.sprint(task, self.pack(starts, np.eye(size)), plan)
         except (NotImplementedError, TypeError, ValueError):

@@ -41,7 +41,7 @@ class Style(NamedTuple):
     """How a program goes about its task."""
 
     batch: str = ""  # over several "points", or over "tiles" that each have rows of their own
-    stride: int = 0  # sum this many rows at a time, and stop where the weights end
+    stride: int = 0  # take this many rows, or tiles, at a time, and stop where the weights end
     sprints: bool = False
     hot: bool = False  # worth a longer compilation
 
@@ -76,9 +76,11 @@ class Density:
         """A task, compiled on its first call."""
         if (task, style) not in self._programs:
             run: Function = partial(self._run, task)
-            if style.batch:
-                run = jax.vmap(run) if style.batch == "tiles" else _one_by_one(run)
-            run = _strided(run, style.stride) if style.stride else run
+            if style.batch == "tiles":
+                run = _tiled(jax.vmap(run), style.stride)
+            else:
+                run = _one_by_one(run) if style.batch else run
+                run = _strided(run, style.stride) if style.stride else run
             run = with_sprint(run, self.size) if style.sprints else run
             self._programs[task, style] = jit(run, style.hot)
         return self._programs[task, style]
@@ -167,16 +169,34 @@ def _strided(run: Function, stride: int) -> Function:
 
     def summed(packed: Any, columns: Any, weights: Any) -> jax.Array:
         def stretch(index: Any) -> Any:
-            cut = partial(
-                jax.lax.dynamic_slice_in_dim, start_index=index * stride, slice_size=stride
-            )
-            return run(packed, *jax.tree.map(cut, (columns, weights)))
+            return run(packed, *jax.tree.map(partial(_cut, index, stride), (columns, weights)))
 
         zero = jnp.zeros(jax.eval_shape(stretch, 0).shape)
         count = jnp.count_nonzero(weights[::stride])
         return jax.lax.fori_loop(0, count, lambda index, total: total + stretch(index), zero)
 
     return summed
+
+
+def _tiled(run: Function, stride: int) -> Function:
+    """Like `_strided`, for tiles, whose results stay apart."""
+    run = jax.jit(run)
+
+    def each(*tiles: Any) -> jax.Array:
+        def stretch(index: Any) -> Any:
+            return run(*jax.tree.map(partial(_cut, index, stride), tiles))
+
+        def fill(index: Any, results: Any) -> Any:
+            return jax.lax.dynamic_update_slice_in_dim(results, stretch(index), index * stride, 0)
+
+        empty = jnp.zeros((len(tiles[0]), jax.eval_shape(stretch, 0).shape[1]))
+        return jax.lax.fori_loop(0, jnp.count_nonzero(tiles[-1][::stride, 0]), fill, empty)
+
+    return each
+
+
+def _cut(index: Any, stride: int, array: Any) -> Any:
+    return jax.lax.dynamic_slice_in_dim(array, index * stride, stride)
 
 
 def _along(function: Function, point: Any, directions: Any) -> tuple[Any, Any]:

@@ -1,31 +1,28 @@
 """Rows in memory, cut to a few fixed sizes so that programs serve data of any length."""
 
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from itertools import product
 from typing import Any
 
 import jax
 import numpy as np
 
-from mlefit._base import Array, double_precision
+from mlefit._base import Array
 from mlefit._data.columns import aligned_copy, aligned_empty
 from mlefit._data.table import Table
 from mlefit._problem import sprint
 from mlefit._problem.fast_math import faster
 from mlefit._problem.programs import Density, Style, Task
+from mlefit._threads import on_all_cores
 
 _SHORT_STRIDE, _STRIDE = 128, 1024
 _POINTS = 64  # whose values one call can find
 _BLOCK_NUMBERS = 2**19
 _WORTH_A_THREAD = 2**13  # rows times parameters
 _SHARES = 8
-_CORES = min(os.cpu_count() or 1, _SHARES)
 _started: weakref.WeakSet[Any] = weakref.WeakSet()
-_CACHED_NUMBERS = 2**18  # rows times directions that stay in a core's cache
 
 
 def _typed(density: Density, table: Table) -> list[Array]:
@@ -48,22 +45,7 @@ def _in_parallel(run: Callable[[Any], Array], jobs: Sequence[Any], program: Any)
     # Threads that all met a new program would each compile it.
     first = [] if program in _started else [run(job) for job in jobs[:1]]
     _started.add(program)
-    count = min(_CORES, len(rest := jobs[len(first) :]))
-    if count < 2:
-        return first + [run(job) for job in rest]
-
-    @double_precision
-    def share(start: int) -> list[Array]:
-        return [run(job) for job in rest[start::count]]
-
-    others = [_pool().submit(share, start) for start in range(1, count)]
-    shares = [share(0), *(other.result() for other in others)]
-    return first + [shares[index % count][index // count] for index in range(len(rest))]
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_CORES, "mlefit")
+    return first + on_all_cores(run, jobs[len(first) :])
 
 
 class Blocks:
@@ -160,8 +142,9 @@ class Tiles:
 
     def __init__(self, density: Density, table: Table, lengths: Array) -> None:
         self.length = int(lengths[0]) if density.joint else _tile_length(lengths)
-        width = max(_widest(density, table), 16)
-        self.count = int(np.clip(2 ** int(np.log2(_CACHED_NUMBERS / width / self.length)), 1, 256))
+        self.stride = max(1, 2 * _STRIDE // self.length)
+        rows = np.clip(_BLOCK_NUMBERS // _widest(density, table), 4096, 2**16)
+        self.count = self.stride * max(1, int(rows) // (self.stride * self.length))
         self.tiles_per_set = -(-lengths // self.length)
         self.first_tile = np.cumsum(self.tiles_per_set) - self.tiles_per_set
         owner = np.repeat(np.arange(len(lengths)), self.tiles_per_set)
@@ -178,19 +161,32 @@ class Tiles:
 
     def total(self, density: Density, task: Task, packed: Array, sets: Array) -> Array:
         """A task's sum over the rows of `sets[k]` at `packed[k]`, for each k."""
-        program = (density.variant(faster) or density).program(task, Style("tiles", hot=True))
+        program = (density.variant(faster) or density).program(
+            task, Style("tiles", self.stride, hot=True)
+        )
         counts = self.tiles_per_set[sets]
         points = np.repeat(np.arange(len(sets)), counts)
         starts = np.cumsum(counts) - counts
         tiles = self.first_tile[sets][points] + np.arange(len(points)) - starts[points]
 
         def run(start: int) -> Array:
-            own, at = (padded(a[start : start + self.count], self.count) for a in (tiles, points))
-            columns = [values[own] for values in self.columns]
-            return np.asarray(program(packed[at], columns, self.weights[own]))
+            at = slice(start, start + self.count)
+            own, whose = (
+                padded(a[at], -(-len(a[at]) // self.stride) * self.stride) for a in (tiles, points)
+            )
+            columns = [self._gathered(values, own) for values in self.columns]
+            weights = self._gathered(self.weights, own)
+            weights[len(own) :, 0] = 0
+            return np.asarray(program(self._gathered(packed, whose), columns, weights))
 
         results = _in_parallel(run, range(0, len(tiles), self.count), program)
         return np.add.reduceat(np.concatenate(results)[: len(tiles)], starts)
+
+    def _gathered(self, values: Array, chosen: Array) -> Array:
+        """Room for a whole call's tiles, of which only the chosen are filled in."""
+        room = aligned_empty((self.count, *values.shape[1:]), values.dtype)
+        np.take(values, chosen, axis=0, out=room[: len(chosen)], mode="clip")
+        return room
 
 
 def _tile_length(lengths: Array) -> int:

@@ -25,6 +25,7 @@ from mlefit.optimizers import Newton, Optimizer
 from mlefit.optimizers._damped import TOLERANCE
 
 _ONE_SET = np.zeros(1, dtype=int)
+_CHEAP_HESSIAN = 8  # parameters, up to which a Hessian costs little more than a gradient
 _EASY_CLIMB = 25  # iterations
 _INFEASIBLE_NOTE = "No climb was possible from the given start, so a search replaced it."
 _IRREGULAR_NOTE = "The given start led to no regular maximum; a search found this point."
@@ -169,20 +170,44 @@ def _completed(problem: Problem, given: Array, seed: int) -> Array:
 
 def _on_all_rows(problem: Problem, points: Array, seed: int, skip: int = 0) -> Peaks:
     """Climb roughly on growing samples, and then to the top."""
-    for sample in problem.samples(seed)[skip:]:
-        points = _roughly_climbed(sample, points)
-    points, known = problem.sprint(points)
     # The last step changes the Hessian by about its length over the root of the rows.
     tolerance = max(TOLERANCE, 2e-9 * problem.n_rows**0.5)
+    samples = problem.samples(seed)[skip:]
+    for sample in samples:
+        points, basis = _roughly_climbed(sample, points)
+    if samples and problem.size > _CHEAP_HESSIAN:
+        basis *= (samples[-1].n_observations / problem.n_observations) ** 0.5
+        points = np.array(
+            [_by_gradients(problem, *start, tolerance) for start in zip(points, basis)]
+        )
+    points, known = problem.sprint(points)
     return ascend(problem, points, tolerance=tolerance, initial=known)
 
 
-def _roughly_climbed(sample: Problem, points: Array) -> Array:
-    """A sample's maximum is itself a standard error out, and it may have run off to an edge."""
+def _roughly_climbed(sample: Problem, points: Array) -> tuple[Array, Array]:
+    """Points near a sample's maxima, with the basis there, which is zero unless it is sound.
+
+    A sample's maximum is itself a standard error out, and may have run off to an edge.
+    """
     peaks = ascend(sample, points, max_iterations=100, tolerance=1.0)
     near = (peaks.strength > ILL_CONDITIONED).all(axis=1) & (peaks.distance < 1)
-    onward = peaks.points + (peaks.basis @ peaks.slope[:, :, None])[:, :, 0]
-    return np.where(near[:, None], onward, peaks.points)
+    basis = np.where(near[:, None, None], peaks.basis, 0)
+    return peaks.points + (basis @ np.nan_to_num(peaks.slope)[:, :, None])[:, :, 0], basis
+
+
+def _by_gradients(problem: Problem, point: Array, basis: Array, tolerance: float) -> Array:
+    """Newton steps on a sample's Hessian, for as long as they close in quickly."""
+    best, distance = point, np.inf
+    while basis.any():
+        slope = problem.gradients(point[None])[1][0] @ basis
+        remaining = float(np.linalg.norm(slope))
+        if not remaining < distance / 4:
+            return point if remaining < distance else best
+        best, point = point, point + basis @ slope
+        if np.isfinite(distance) and remaining**2 / distance < tolerance / 2:
+            break
+        distance = remaining
+    return point
 
 
 def _search(problem: Problem, seed: int) -> Solution:
@@ -204,7 +229,7 @@ def _from_sample(problem: Problem, starts: Array, seed: int) -> Solution | None:
     close = peaks.value > peaks.value[good].max(initial=-np.inf) - np.sqrt(sample.n_rows)
     points = peaks.points[good & close][:4]
     if not good[0]:
-        points = np.r_[points, _roughly_climbed(sample, starts[:2])]
+        points = np.r_[points, _roughly_climbed(sample, starts[:2])[0]]
     peaks = _on_all_rows(problem, points, seed, skip=1)
     if not np.isfinite(peaks.value).any():
         # Rows outside the sample have ruled its maxima out, but may allow one of its starts.
