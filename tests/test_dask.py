@@ -129,6 +129,17 @@ def test_a_bad_row_is_named_with_its_partition(tmp_path):
         ml.fit(counts, broken, missing="drop")
 
 
+def test_narrow_and_wide_selections_from_files_keep_their_partitions(tmp_path):
+    frame = FRAME[["y", "x"]].assign(one=1.0, **{f"z{k}": FRAME.x + k for k in range(20)})
+    frame.loc[8000, "z0"] = np.nan
+    dd.from_pandas(frame, npartitions=9).to_parquet(tmp_path)
+    files = dd.read_parquet(tmp_path)
+    with pytest.raises(ml.DataError, match="row 0 of partition 8"):
+        ml.fit(poisson, {"y": files.y, "X": files.drop(columns="y")})
+    with pytest.raises(ml.DataError, match="row 0 of partition 8"):
+        ml.fit(ml.rename(normal, y="z0"), files)
+
+
 def test_a_worker_killed_in_the_middle_of_a_fit(cluster, tmp_path):
     def fragile(part, log=str(tmp_path)):
         calls = len(os.listdir(log))

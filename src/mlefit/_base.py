@@ -39,7 +39,9 @@ def double_precision(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 def jit(function: Callable[..., Any], hot: bool = False) -> Callable[..., Any]:
     """Compile a program that no other calls: quickly, or with care if it is `hot`."""
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if hot else {}
+    options: dict[str, Any] = (
+        {"xla_cpu_prefer_vector_width": 512} if hot else {"xla_backend_optimization_level": 1}
+    )
     if jax.__version_info__ < (0, 12):
         # The fused reductions there get some long sums wrong, as of log1p(x) + log1p(-x).
         options["xla_cpu_experimental_ynn_fusion_type"] = ""

@@ -31,12 +31,17 @@ def split(model: Model, data: Any, reading: Mapping[str, Any]) -> tuple[list[Any
         # Selecting first lets Dask skip the other columns when it reads files.
         present = [name for name in data.columns if name in wanted]
         if not arrays:
-            return (data[present] if wanted <= set(present) else data).to_delayed(), reading
+            return _pieces(data[present] if wanted <= set(present) else data), reading
         data = {name: data[name] for name in present}
     elif not isinstance(data, Mapping):
         data = {model.columns[0]: data}
     columns = {name: data[name] for name in data if name in wanted} or dict(data)
     return _aligned(columns | arrays), reading
+
+
+def _pieces(frame: Any) -> list[Any]:
+    """The user's own partitions. Dask's full optimiser would merge them, the more the narrower."""
+    return frame.simplify().to_delayed(optimize_graph=False)
 
 
 def _check_model(model: Model) -> None:
@@ -62,7 +67,7 @@ def _aligned(columns: Mapping[str, Any]) -> list[Any]:
     pieces = {}
     for name, column in columns.items():
         if hasattr(column, "divisions"):
-            pieces[name] = column.to_delayed()
+            pieces[name] = _pieces(column)
         elif np.ndim(column) == 0:
             pieces[name] = [column] * count
         else:
