@@ -1,6 +1,7 @@
 """Read one column, from any container, into a private copy."""
 
 import decimal
+import gc
 import math
 import numbers
 import sys
@@ -30,13 +31,14 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any = float) -> Array:
 
 def aligned_copy(values: Array) -> Array:
     """A float64 copy on a 64-byte boundary."""
-    copy = aligned_empty(values.shape)
-    if copy.size < _COPIED_AT_ONCE:
+    if values.size < _COPIED_AT_ONCE:
+        copy = aligned_empty(values.shape)
         copy[...] = values
-    else:
-        cuts = np.linspace(0, len(copy), 9).astype(int)
-        parts = [slice(*ends) for ends in pairwise(cuts)]
-        on_all_cores(lambda rows: np.copyto(copy[rows], values[rows]), parts)
+        return copy
+    gc.collect(0)  # JAX lets go of an earlier fit's copy only when the collector next runs
+    copy = aligned_empty(values.shape)
+    parts = [slice(*ends) for ends in pairwise(np.linspace(0, len(copy), 9).astype(int))]
+    on_all_cores(lambda rows: np.copyto(copy[rows], values[rows]), parts)
     return copy
 
 
