@@ -10,13 +10,14 @@ from mlefit._display import plots
 from mlefit._display.report import Displayed, Report
 from mlefit._display.summary import summarize
 from mlefit._errors import ModelError
-from mlefit._inference import checking, contours, hypotheses, prediction, profiles
+from mlefit._inference import checking, contours, prediction, profiles
 from mlefit._inference.bootstrap import Bootstrap, bootstrap
 from mlefit._inference.derived import Derived, checked_method
 from mlefit._inference.intervals import Intervals
 from mlefit._inference.panel import panel
 from mlefit._inference.profiling import profile_intervals
 from mlefit._inference.quantities import Quantities
+from mlefit._inference.wald_test import Test, wald_test
 from mlefit._result import storage
 from mlefit._result.covariance import choose_estimator
 from mlefit._result.record import Record
@@ -85,9 +86,9 @@ class Fit(Record, Displayed):
         return Derived.of(self, function)
 
     @double_precision
-    def wald_test(self, function: Callable[[dict[str, Any]], Any]) -> hypotheses.Test:
+    def wald_test(self, function: Callable[[dict[str, Any]], Any]) -> Test:
         """Test that `function(estimates)` is zero, using this fit's covariance."""
-        return hypotheses.wald_test(self, function)
+        return wald_test(self, function)
 
     @double_precision
     def bootstrap(

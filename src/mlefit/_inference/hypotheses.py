@@ -1,62 +1,20 @@
-"""The likelihood-ratio, Wald and score tests."""
+"""The likelihood-ratio and score tests."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
 from mlefit._base import Array, double_precision
-from mlefit._display.report import Displayed, Report
 from mlefit._display.summary import words
-from mlefit._errors import ModelError, listing, warn
+from mlefit._errors import ModelError, listing
 from mlefit._inference.comparison import check_comparable, checked_fit
-from mlefit._inference.derived import Derived
+from mlefit._inference.wald_test import Test, chi_square_test, on_edge
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import outer_products
-from mlefit._result.record import Record, row_lengths
+from mlefit._result.record import Record
 from mlefit._solve.ascent import ascend
 from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_IDENTIFIED, NOT_SMOOTH
-
-
-@dataclass(frozen=True, repr=False)
-class Test(Displayed):
-    """A statistic, its degrees of freedom, and its chi-square p-value.
-
-    `notes` says when that reference distribution is, or may be, the wrong one.
-    """
-
-    name: str
-    statistic: float
-    df: int
-    p_value: float
-    notes: tuple[str, ...] = ()
-
-    def _report(self) -> Report:
-        row = ["chi-square", f"{self.statistic:.5g}", str(self.df), f"{self.p_value:.3g}"]
-        return Report(self.name, "", self.notes, ["", "Statistic", "df", "p-value"], [row])
-
-    def _columns(self) -> dict[str, Any]:
-        shown = ("statistic", "df", "p_value")
-        return {"test": [self.name], **{name: [getattr(self, name)] for name in shown}}
-
-
-def _test(name: str, statistic: float, df: int, cautions: list[str], *notes: str) -> Test:
-    from scipy.special import chdtrc  # slow to import
-
-    if cautions:
-        warn(" ".join(cautions))
-    return Test(name, float(statistic), df, float(chdtrc(df, statistic)), (*cautions, *notes))
-
-
-def _on_edge(labels: list[str], df: int) -> list[str]:
-    if not labels:
-        return []
-    remedy = "With one restriction, halve it." if df == 1 else "Use a parametric bootstrap."
-    return [
-        f"The null lies on the boundary in {listing(labels)}, so the chi-square distribution does "
-        f"not hold and the p-value is too large. {remedy}"
-    ]
 
 
 def _fixed_on_edge(fit: Record) -> list[str]:
@@ -109,33 +67,8 @@ def lr_test(restricted: Record, full: Record) -> Test:
             f"If the null puts {listing(extra)} on the boundary, as for a variance or a mixture "
             "weight of zero, the chi-square distribution does not hold."
         )
-    cautions = _on_edge(freed, df) + cautions
-    return _test("Likelihood-ratio test", max(statistic, 0), df, cautions, *notes)
-
-
-def wald_test(fit: Record, function: Any) -> Test:
-    """Test that a function of the estimates is zero."""
-    derived = Derived.of(fit, function)
-    errors = row_lengths(derived._root)
-    if np.isnan(errors).any():
-        raise ModelError(
-            "The function has no standard error: it has no slope at the estimates, or involves "
-            "a parameter that has a problem. Use ml.lr_test. "
-            + " ".join(problem.message for problem in fit.problems)
-        )
-    scaled = np.nan_to_num(derived._root / errors[:, None])
-    left, singular, right = np.linalg.svd(scaled, full_matrices=False)
-    if len(singular) < len(errors) or singular[-1] < 1e-12:
-        raise ModelError(
-            "The restrictions have a singular covariance: one repeats the others, depends on no "
-            "free parameter, or there are more of them than clusters. Remove it."
-        )
-    whitened = left.T @ (derived._values / errors) / singular
-    nearest_null = fit._values - fit._root @ (right.T @ whitened)
-    gaps = np.abs(nearest_null - [fit._entries.low, fit._entries.high])
-    edge = gaps.min(axis=0) < 1e-6 * fit._errors
-    cautions = _on_edge(list(compress(fit.labels, edge)), len(errors))
-    return _test(f"Wald test ({fit._estimator})", whitened @ whitened, len(errors), cautions)
+    cautions = on_edge(freed, df) + cautions
+    return chi_square_test("Likelihood-ratio test", max(statistic, 0), df, cautions, *notes)
 
 
 @double_precision
@@ -151,7 +84,7 @@ def score_test(restricted: Record) -> Test:
     df = layout.size - problem.size
     if not df:
         raise ModelError("A score test needs a fit in which fixed= states the null hypothesis.")
-    cautions = _on_edge(_fixed_on_edge(restricted), df) + _irregular(restricted)
+    cautions = on_edge(_fixed_on_edge(restricted), df) + _irregular(restricted)
     if np.isnan(layout.free(restricted._values)).any():
         if layout.coupled:
             raise ModelError("The null is on the edge of a joint constraint. Use ml.lr_test.")
@@ -161,10 +94,12 @@ def score_test(restricted: Record) -> Test:
     if not np.isfinite(peak.value + peak.slope.sum()):
         raise ModelError("The score is not finite at the null. Use ml.lr_test.")
     if (peak.strength > 1e-26).all():
-        return _test("Score test (observed information)", float(peak.distance**2), df, cautions)
+        return chi_square_test(
+            "Score test (observed information)", float(peak.distance**2), df, cautions
+        )
     spread = _score_spread(full, point, peak.basis)
     statistic = float(peak.slope @ np.linalg.solve(spread, peak.slope))
-    return _test("Score test (outer product of scores)", statistic, df, cautions)
+    return chi_square_test("Score test (outer product of scores)", statistic, df, cautions)
 
 
 def _score_spread(problem: Problem, point: Array, basis: Array) -> Array:
