@@ -14,9 +14,10 @@ from mlefit._result.record import Record, row_lengths
 
 @dataclass(frozen=True, repr=False)
 class Test(Displayed):
-    """A statistic, its degrees of freedom, and its chi-square p-value.
+    """A statistic, its degrees of freedom, and its p-value.
 
-    `notes` says when that reference distribution is, or may be, the wrong one.
+    `distribution` names the statistic's reference distribution, and `denominator_df` is the
+    second parameter of an F distribution. `notes` says what else bears on the p-value.
     """
 
     name: str
@@ -24,9 +25,12 @@ class Test(Displayed):
     df: int
     p_value: float
     notes: tuple[str, ...] = ()
+    distribution: str = "chi-square"
+    denominator_df: float | None = None
 
     def _report(self) -> Report:
-        row = ["chi-square", f"{self.statistic:.5g}", str(self.df), f"{self.p_value:.3g}"]
+        df = f"{self.df}" + (f", {self.denominator_df:.3g}" if self.denominator_df else "")
+        row = [self.distribution, f"{self.statistic:.5g}", df, f"{self.p_value:.3g}"]
         return Report(self.name, "", self.notes, ["", "Statistic", "df", "p-value"], [row])
 
     def _columns(self) -> dict[str, Any]:
