@@ -91,7 +91,7 @@ def test_storing_keeps_everything_but_the_model_and_data():
         with pytest.raises(ml.ModelError, match=r"start=fit\.estimates"):
             copy.bootstrap()
     with pytest.raises(ml.DataError, match="upgrade"):
-        ml.Fit.from_dict({**fit.to_dict(), "format": 2})
+        ml.Fit.from_dict({**fit.to_dict(), "format": 99})
 
 
 @pytest.mark.parametrize(
@@ -111,4 +111,6 @@ def test_files_in_format_1_open(load):
     assert (total.estimate, total.standard_error) == pytest.approx(
         (TREES.mean(), TREES.std() / np.sqrt(12))
     )
-    assert ml.compare(fit, ml.fit(normal, TREES)).differences == pytest.approx([0, 2])
+    assert fit.n_parameters == 3 and redundant_fit().n_parameters == 2
+    for copy in (fit, pickle.loads(pickle.dumps(fit))):
+        assert ml.compare(copy, ml.fit(normal, TREES)).differences == pytest.approx([0, 2])

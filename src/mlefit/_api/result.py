@@ -13,6 +13,7 @@ from mlefit._errors import ModelError
 from mlefit._inference import checking, contours, prediction, profiles
 from mlefit._inference.bootstrap import Bootstrap, bootstrap
 from mlefit._inference.derived import Derived, checked_method
+from mlefit._inference.footing import stored_footing
 from mlefit._inference.intervals import Intervals
 from mlefit._inference.panel import panel
 from mlefit._inference.profiling import profile_intervals
@@ -158,9 +159,10 @@ class Fit(Record, Displayed):
             return panel(self, seed)
         return plots.intervals(None, self.labels, self._values, *self._wald(0.95)).figure
 
+    @double_precision
     def to_dict(self) -> dict[str, Any]:
         """Everything but the model and data, ready for JSON. NaN becomes None."""
-        return storage.to_dict(self)
+        return storage.to_dict(self, stored_footing(self))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:

@@ -13,6 +13,7 @@ from mlefit._errors import ModelError
 from mlefit._problem.entries import Entries
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import Estimator, covariance_root
+from mlefit._result.redundancy import count_parameters
 from mlefit._result.verdict import FitProblem, describe
 from mlefit._solve.solution import Solution
 
@@ -50,7 +51,7 @@ class Record:
     model_name: str
     loglik: float
     n_observations: float
-    n_parameters: int
+    n_parameters: int  # free and not redundant, as an aliased column's coefficient is
     n_dropped: int
     problems: tuple[FitProblem, ...]
     notes: tuple[str, ...]
@@ -64,6 +65,7 @@ class Record:
     _estimator: Estimator
     _sampling: bool
     _stored_digests: Mapping[str, str] = field(default_factory=dict)
+    _stored_footing: dict[str, Any] | None = None  # what the likelihood is of; not in format 1
     _source: Source | None = None
 
     @classmethod
@@ -81,7 +83,7 @@ class Record:
             problem.model.name,
             solution.value * table.weight_scale,
             problem.n_observations,
-            problem.size,
+            count_parameters(problem, solution),
             problem.n_dropped,
             tuple(describe(finding, entries, values) for finding in solution.findings),
             solution.notes + _cautions(problem, estimator),

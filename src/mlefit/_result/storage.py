@@ -14,7 +14,7 @@ from mlefit._result.covariance import Estimator
 from mlefit._result.record import Point, Record, StageResult
 from mlefit._result.verdict import FitProblem
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _plain(item: Any) -> Any:
@@ -30,7 +30,7 @@ def _plain(item: Any) -> Any:
     return None if isinstance(item, float) and not math.isfinite(item) else item
 
 
-def to_dict(fit: Record) -> dict[str, Any]:
+def to_dict(fit: Record, footing: Mapping[str, Any] | None) -> dict[str, Any]:
     shown = ("ok", "estimates", "standard_errors", "labels", "covariance", "loglik", "aic", "bic")
     kept = ("n_observations", "n_parameters", "n_dropped", "notes", "stages", "other_maxima")
     return _plain(
@@ -47,16 +47,17 @@ def to_dict(fit: Record) -> dict[str, Any]:
             "covariance_root": fit._root,
             "equivalent_estimates": fit._alternatives,
             "data_digests": list(fit._digests.items()),
+            "footing": footing,
         }
     )
 
 
 def fields_from(stored: Mapping[str, Any]) -> tuple[Any, ...]:
     """The fields of the `Record` that `to_dict` was given."""
-    if stored.get("format") != FORMAT:
+    if stored.get("format") not in range(1, FORMAT + 1):
         raise DataError(
             f"This is not a fit in a format that this mlefit knows (format "
-            f"{stored.get('format')!r}, not {FORMAT}). If a later release wrote it, upgrade."
+            f"{stored.get('format')!r}, not 1 to {FORMAT}). If a later release wrote it, upgrade."
         )
 
     def numbers(values: Any, missing: float = np.nan) -> Array:
@@ -97,4 +98,5 @@ def fields_from(stored: Mapping[str, Any]) -> tuple[Any, ...]:
         Estimator(**stored["covariance_method"]),
         stored["sampling_weights"],
         dict(stored["data_digests"]),
+        _plain(stored.get("footing")),
     )
