@@ -138,10 +138,6 @@ def test_a_redundant_column_leaves_the_others_their_robust_errors():
     assert_allclose(fit.standard_errors["beta"], [expected, np.nan, np.nan], 1e-5)
 
 
-def test_few_clusters_are_pointed_out(fit):
-    assert "only 3 clusters" in fit.with_covariance(cluster=CODES % 3).notes[0]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -45,7 +45,7 @@ def test_wald(full):
     assert_chi_square(full.wald_test(lambda p: p["beta"][1:]), expected, 2)
     expected = GLM.fit(tol=1e-13, cov_type="HC0").wald_test(np.eye(3)[1:], scalar=True).statistic
     robust = full.with_covariance("sandwich").wald_test(lambda p: p["beta"][1:])
-    assert_chi_square(robust, expected, 2)
+    assert_allclose(robust.statistic * 2 * (1 + 1 / robust.denominator_df), expected, 1e-5)
     assert "sandwich" in robust.name
 
 
@@ -101,7 +101,8 @@ def test_sampling_weights_leave_only_the_wald_test():
     with pytest.raises(ml.ModelError, match="sampling weights"):
         ml.compare(null, free)
     reference = sm.GLM(Y, X, sm.families.Poisson(), var_weights=SURVEY).fit(cov_type="HC0")
-    assert_chi_square(free.wald_test(lambda p: p["beta"][1]), reference.tvalues[1] ** 2, 1)
+    test = free.wald_test(lambda p: p["beta"][1])
+    assert_allclose(test.statistic, reference.tvalues[1] ** 2, 1e-5)
 
 
 @pytest.mark.parametrize("use", [ml.lr_test, ml.compare])

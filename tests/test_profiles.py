@@ -245,7 +245,7 @@ def test_uniform():
         return jnp.where(y <= top, -jnp.log(top), -jnp.inf)
 
     profile = troubled("not_smooth", uniform, TREES).profile("top")
-    assert_allclose(profile.interval, (170, 170 * np.exp(FALL / 12)), 1e-6)
+    assert_allclose(profile.interval, (170, 170 / 0.05 ** (1 / 12)), 1e-6)  # the exact interval
     assert profile.status == ("bound", "crossed")
 
 
@@ -305,12 +305,9 @@ def test_contours_maximise_over_the_rest():
         assert_allclose(2 * fall, stats.chi2.ppf(0.9, 2), 1e-4)
 
 
-def test_sampling_weights_are_refused_and_robust_errors_warned_of():
+def test_sampling_weights_are_refused():
     with pytest.raises(ml.ModelError, match="sampling weights"):
         ml.fit(counts, DATA, sampling_weights=SURVEY).confint(method="profile")
-    with pytest.warns(ml.FitWarning, match="ignore this fit's sandwich"):
-        intervals = ml.fit(counts, DATA, covariance="sandwich").confint(0.9, "profile")
-    assert intervals.notes
 
 
 def test_a_profile_needs_a_maximum():

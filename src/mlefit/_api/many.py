@@ -23,8 +23,8 @@ from mlefit._problem.problem import Problem
 from mlefit._problem.tracing import trace_density
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import choose_estimator
-from mlefit._result.record import row_lengths
 from mlefit._result.verdict import FitProblem
+from mlefit._result.wald import row_lengths
 from mlefit._solve import batch
 from mlefit._solve.solution import NOT_CONVERGED
 from mlefit._solve.solver import maximize

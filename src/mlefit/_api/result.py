@@ -7,22 +7,22 @@ import numpy as np
 
 from mlefit._base import Array, double_precision
 from mlefit._display import plots
-from mlefit._display.report import Displayed, Report
+from mlefit._display.report import Displayed, Report, df_column
 from mlefit._display.summary import summarize
-from mlefit._errors import ModelError
+from mlefit._errors import ModelError, warn
 from mlefit._inference import checking, contours, prediction, profiles
 from mlefit._inference.bootstrap import Bootstrap, bootstrap
 from mlefit._inference.derived import Derived, checked_method
 from mlefit._inference.footing import stored_footing
 from mlefit._inference.intervals import Intervals
 from mlefit._inference.panel import panel
-from mlefit._inference.profiling import profile_intervals
+from mlefit._inference.profiling import entry_roots, profile_intervals
 from mlefit._inference.quantities import Quantities
 from mlefit._inference.wald_test import Test, wald_test
 from mlefit._result import storage
 from mlefit._result.covariance import choose_estimator
 from mlefit._result.record import Record
-from mlefit._result.wald import wald_interval
+from mlefit._result.verdict import FEW_CLUSTERS
 
 
 class Fit(Record, Displayed):
@@ -38,7 +38,10 @@ class Fit(Record, Displayed):
         problem, solution, _ = self._live("Another covariance")
         problem = problem if cluster is None else problem.with_groups(cluster)
         clustered = cluster is not None or (covariance == "cluster" and problem.has_groups)
-        return self._of(problem, solution, choose_estimator(problem, covariance, lags, clustered))
+        fit = self._of(problem, solution, choose_estimator(problem, covariance, lags, clustered))
+        if new := [p for p in fit.problems if p.kind == FEW_CLUSTERS and p not in self.problems]:
+            warn(new[0].message)
+        return fit
 
     @double_precision
     def confint(
@@ -56,7 +59,8 @@ class Fit(Record, Displayed):
         if checked_method(method, "wald", "profile") == "profile":
             return profile_intervals(self, shown, level, progress)
         ends = np.transpose(self._wald(level))
-        return Intervals(entries, self._values, ends, shown, level, f"Wald, {self._estimator}")
+        title = f"Wald, {self._estimator}"
+        return Intervals(entries, self._values, ends, shown, level, title, df=self._df)
 
     @double_precision
     def profile(
@@ -64,8 +68,8 @@ class Fit(Record, Displayed):
     ) -> profiles.Profile:
         """The profile likelihood of a scalar parameter, or of an entry such as "beta[2]"."""
         entry = self._free_entry(name)
-        quantities = Quantities.entries_of(self)
-        return profiles.profile_curve(self, quantities, entry, level, points, progress)
+        quantities, (root,) = Quantities.entries_of(self), entry_roots(self, [entry], level)
+        return profiles.profile_curve(self, quantities, entry, level, root, points, progress)
 
     @double_precision
     def contour(
@@ -101,9 +105,10 @@ class Fit(Record, Displayed):
         seed: int = 0,
         progress: bool | None = None,
     ) -> Bootstrap:
-        """Refit `n` new data sets, of `kind` "rows", "clusters" or "parametric".
+        """Refit `n` new data sets, of `kind` "rows", "clusters", "blocks" or "parametric".
 
-        The default is "clusters" if the fit or this call has cluster labels, and "rows" if not.
+        The default is "clusters" if the fit or this call has cluster labels, "blocks" if the fit
+        has HAC errors, and otherwise "rows".
         """
         return bootstrap(self, n, kind, cluster, seed, progress)
 
@@ -198,15 +203,10 @@ class Fit(Record, Displayed):
             raise ModelError(f"{name!r} is fixed, so it has no profile. Fit with it free.")
         return entry
 
-    def _wald(self, level: float) -> tuple[Array, Array]:
-        return wald_interval(
-            self._values, self._errors, level, self._entries.low, self._entries.high
-        )
-
     def _report(self) -> Report:
         return summarize(self)
 
     def _columns(self) -> dict[str, Any]:
         names = ("parameter", "estimate", "standard_error", "low", "high", "fixed")
         columns = self.labels, self._values, self._errors, *self._wald(0.95), self._fixed
-        return dict(zip(names, columns))
+        return dict(zip(names, columns)) | df_column(self._df)

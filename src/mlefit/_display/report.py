@@ -3,11 +3,14 @@
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
+from mlefit._base import Array
 from mlefit._errors import import_extra
 
 WIDTH = 80
@@ -163,3 +166,22 @@ def estimate_rows(labels: Sequence[str], *columns: Any) -> list[list[str]]:
 
 def estimate_header(level: float = 0.95) -> Header:
     return ["", "Estimate", "Std. error", f"{100 * level:g}% interval", None]
+
+
+def df_column(df: Array, name: str = "df") -> dict[str, Array]:
+    """Degrees of freedom for a table, unless all its intervals are normal-based."""
+    return {name: df} if np.isfinite(df).any() else {}
+
+
+def with_df(report: Report, df: Array) -> Report:
+    """A table of intervals, with the degrees of freedom after them if they come from t."""
+    if not df_column(df):
+        return report
+    at = list(report.header).index(None) + 1
+    cells = ("-" if math.isnan(x) else f"{x:.1f}" if x < 99.95 else f"{x:,.0f}" for x in df)
+    return replace(
+        report,
+        header=[*report.header[:at], "df", *report.header[at:]],
+        rows=[[*row[:at], cell, *row[at:]] for row, cell in zip(report.rows, cells)],
+        below=[*report.below, "df: Bell and McCaffrey's degrees of freedom, for Student's t"],
+    )

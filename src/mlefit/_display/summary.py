@@ -1,11 +1,12 @@
 """The summary of a fit."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from mlefit._display.report import Report, estimate_header, estimate_rows
+from mlefit._display.report import Report, estimate_header, estimate_rows, with_df
 from mlefit._errors import listing
 from mlefit._result.record import Record
-from mlefit._result.wald import wald_interval
 
 _EXTREME_CORRELATION = 0.999
 
@@ -16,9 +17,7 @@ def words(kind: str) -> str:
 
 
 def summarize(fit: Record) -> Report:
-    entries = fit._entries
-    ends = wald_interval(fit._values, fit._errors, 0.95, entries.low, entries.high)
-    rows = estimate_rows(entries.labels, fit._values, fit._errors, *ends)
+    rows = estimate_rows(fit.labels, fit._values, fit._errors, *fit._wald(0.95))
     reasons = {label: words(p.kind) for p in reversed(fit.problems) for label in p.parameters}
     for row, error in zip(rows, fit._errors):
         if error == 0:
@@ -31,14 +30,16 @@ def summarize(fit: Record) -> Report:
     height = f"Log-likelihood {fit.loglik:z.2f}    AIC {fit.aic:z.2f}    BIC {fit.bic:z.2f}"
     if fit._sampling:
         height = f"Pseudo-log-likelihood {fit.loglik:z.2f} (sampling weights)"
-    return Report(
+    report = Report(
         f"Maximum-likelihood fit: {fit.model_name}",
         "Converged" if fit.ok else words(fit.problems[0].kind).upper(),
         [*(problem.message for problem in fit.problems), count, height],
         [*estimate_header(), ""],
         rows,
-        [*_methods(fit), *_remarks(fit)],
+        _methods(fit),
     )
+    report = with_df(report, fit._df)
+    return replace(report, below=[*report.below, *_remarks(fit)])
 
 
 def _methods(fit: Record) -> list[str]:

@@ -1,6 +1,5 @@
 """Joint confidence regions for two entries, from the profile likelihood."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array, read_only, whole_number
+from mlefit._declare.constraints import free_slope
 from mlefit._display import plots
 from mlefit._display.report import Displayed, Report, to_error
 from mlefit._errors import ModelError
+from mlefit._inference.calibration import region_roots
 from mlefit._inference.profiling import MAX_POINTS, ends_of, profiling
 from mlefit._inference.quantities import Pinning, Quantities
 from mlefit._inference.rays import Ray
@@ -74,9 +75,11 @@ def profile_regions(
             raise ModelError(f"{names[0]} determines {names[1]}. Use profile() for one of them.")
         angles = np.linspace(0, 2 * np.pi, points, endpoint=False)
         directions = np.c_[np.cos(angles), np.cos(angles - np.arccos(correlation))].round(14)
+        directions = directions * pinning.errors[0]
+        moves = directions * free_slope(pinning.center[0], pinning.low[0], pinning.high[0])
         for level in levels:
-            root = math.sqrt(-2 * math.log1p(-level))  # chi-square with two degrees of freedom
-            rays = [Ray(0, direction * pinning.errors[0], root, root) for direction in directions]
+            roots = region_roots(fit, pair, moves, level)
+            rays = [Ray(0, direction, root, root) for direction, root in zip(directions, roots)]
             outlines[level] = read_only(ends_of(pinning, rays, [" and ".join(names)], outcome))
             if any(ray.status != "crossed" for ray in rays):
                 outcome.notes += (f"The {100 * level:g}% region reaches a bound, or is open.",)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,8 +11,16 @@ import numpy as np
 
 from mlefit._base import Array, Value, double_precision, read_only, whole_number
 from mlefit._declare.constraints import from_free
-from mlefit._display.report import Displayed, Report, estimate_header, estimate_rows
+from mlefit._display.report import (
+    Displayed,
+    Report,
+    df_column,
+    estimate_header,
+    estimate_rows,
+    with_df,
+)
 from mlefit._errors import ModelError, listing, suggestion, warn
+from mlefit._inference.calibration import interval_roots
 from mlefit._inference.intervals import remark
 from mlefit._inference.profiles import Profile, profile_curve
 from mlefit._inference.profiling import profile_limits
@@ -19,8 +28,8 @@ from mlefit._inference.quantities import Quantities
 from mlefit._problem.entries import Entries
 from mlefit._problem.reuse import compiled
 from mlefit._problem.tracing import explained
-from mlefit._result.record import Record, row_lengths
-from mlefit._result.wald import wald_interval
+from mlefit._result.record import Record
+from mlefit._result.wald import row_lengths, wald_interval
 from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH
 
 PROBE = 3  # standard errors out, to tell a constant from a step or a function that has levelled off
@@ -122,6 +131,7 @@ class Derived(Displayed):
     _entries: Entries
     _values: Array
     _root: Array
+    _gradients: Array
     _named: bool
     _formula: Formula | None
 
@@ -143,7 +153,14 @@ class Derived(Displayed):
         root[undetermined(fit, jacobian != 0, errors, changes)] = np.nan
         if (errors == 0).any():
             root[(errors == 0) & _varies(fit, formula, values)] = np.nan
-        return cls(fit, formula.entries, read_only(values.copy()), root, formula.named, formula)
+        if fit._freedom:
+            root[fit._freedom.unsupported(jacobian)] = np.nan
+        arrays = read_only(values.copy()), root, jacobian
+        return cls(fit, formula.entries, *arrays, formula.named, formula)
+
+    @cached_property
+    def _df(self) -> Array:
+        return self._fit._df_of(self._gradients, row_lengths(self._root))
 
     def _shaped(self, flat: Array) -> Value:
         parts = self._entries.split(flat)
@@ -168,12 +185,12 @@ class Derived(Displayed):
     ) -> tuple[Value, Value]:
         """`(low, high)`, by "wald" or "profile". An open end is infinite."""
         if checked_method(method, "wald", "profile") == "wald":
-            low, high = wald_interval(self._values, row_lengths(self._root), level)
+            low, high = wald_interval(self._values, row_lengths(self._root), self._df, level)
             return self._shaped(low), self._shaped(high)
         varying = np.flatnonzero(row_lengths(self._root) != 0)
-        ends = np.c_[self._values, self._values]
+        ends, roots = np.c_[self._values, self._values], self._roots(level)[varying]
         ends[varying], status, _ = profile_limits(
-            self._fit, self._quantities(), varying, level, progress
+            self._fit, self._quantities(), varying, roots, progress
         )
         for index, pair in zip(varying, status):
             if "bound" in pair:
@@ -188,7 +205,12 @@ class Derived(Displayed):
         index = whole_number(index, "index", 0, len(self._values) - 1)
         if row_lengths(self._root)[index] == 0:
             raise ModelError("This quantity depends on no free parameter, so it has no profile.")
-        return profile_curve(self._fit, self._quantities(), index, level, points, progress)
+        root = self._roots(level)[index]
+        return profile_curve(self._fit, self._quantities(), index, level, root, points, progress)
+
+    def _roots(self, level: float) -> Array:
+        self._fit._live("A profile")
+        return interval_roots(self._fit, self._gradients, row_lengths(self._root), level)
 
     def _quantities(self) -> Quantities:
         self._fit._live("A profile")
@@ -202,13 +224,17 @@ class Derived(Displayed):
         return Quantities(entries.labels, self._values, *ends, coordinates, function, derived=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Derived, (self._fit, self._entries, self._values, self._root, self._named, None)
+        arrays = self._values, self._root, self._gradients
+        return Derived, (self._fit, self._entries, *arrays, self._named, None)
+
+    def _figures(self) -> tuple[Any, ...]:
+        errors = row_lengths(self._root)
+        ends = wald_interval(self._values, errors, self._df, 0.95)
+        return self._entries.labels, self._values, errors, *ends
 
     def _columns(self) -> dict[str, Any]:
-        errors = row_lengths(self._root)
-        low, high = wald_interval(self._values, errors, 0.95)
         names = ("quantity", "estimate", "standard_error", "low", "high")
-        return dict(zip(names, (self._entries.labels, self._values, errors, low, high)))
+        return dict(zip(names, self._figures())) | df_column(self._df)
 
     def _report(self) -> Report:
         below = [f"Standard errors: delta method, {self._fit._estimator}", "Intervals: Wald"]
@@ -217,10 +243,8 @@ class Derived(Displayed):
                 "A dash: the quantity depends on a parameter that has a problem in the fit, or "
                 "has no slope at the estimates."
             )
-        rows = estimate_rows(*self._columns().values())
-        return Report(
-            f"Derived from: {self._fit.model_name}", "", (), estimate_header(), rows, below
-        )
+        title, rows = f"Derived from: {self._fit.model_name}", estimate_rows(*self._figures())
+        return with_df(Report(title, "", (), estimate_header(), rows, below), self._df)
 
 
 def checked_method(method: Any, *known: str, what: str = "method") -> str:

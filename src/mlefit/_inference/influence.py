@@ -33,7 +33,7 @@ class Influence(NamedTuple):
         table, moments = problem.table, np.zeros((2, len(root)))
         root = np.nan_to_num(root / np.abs(root).max(axis=1, initial=0)[:, None])
         if by_cluster:
-            influence = cluster_scores(problem, point, basis)[1] @ root.T
+            influence = cluster_scores(problem, point, basis) @ root.T
             moments += [(influence**power).sum(axis=0) for power in (2, 3)]
         elif basis.size:
             for at, scores in problem.scores(point, basis):

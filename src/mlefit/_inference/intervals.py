@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array, Value, read_only
-from mlefit._display.report import Displayed, Header, Report, estimate_header, estimate_rows
+from mlefit._display.report import (
+    Displayed,
+    Header,
+    Report,
+    df_column,
+    estimate_header,
+    estimate_rows,
+    with_df,
+)
 from mlefit._problem.entries import Entries
 
 
@@ -55,6 +63,7 @@ class Intervals(Displayed, dict[str, tuple[Value, Value]]):
         status: Array | None = None,
         notes: tuple[str, ...] = (),
         better_fit: Any = None,
+        df: Array | None = None,
     ) -> None:
         low, high = (entries.split(read_only(end.copy())) for end in ends.T)
         wanted = np.isin(np.arange(len(values)), shown)
@@ -64,15 +73,17 @@ class Intervals(Displayed, dict[str, tuple[Value, Value]]):
         self.level, self.method, self.notes, self.better_fit = level, method, notes, better_fit
         self._labels = [entries.labels[entry] for entry in shown]
         self._values, self._ends = values[list(shown)], ends[list(shown)]
+        self._df = np.zeros(0) if df is None else df[list(shown)]
         pairs = [] if status is None else [tuple(status[entry]) for entry in shown]
         self.status: dict[str, tuple[str, ...]] = dict(zip(self._labels, pairs))
 
     def _report(self) -> Report:
         status = [self.status.get(label, ()) for label in self._labels]
         table = interval_table(self._labels, self._values, self._ends, status, self.level)
-        return Report(f"Confidence intervals: {self.method}", "", self.notes, *table)
+        report = Report(f"Confidence intervals: {self.method}", "", self.notes, *table)
+        return with_df(report, self._df)
 
     def _columns(self) -> dict[str, Any]:
         columns = {"parameter": self._labels, "estimate": self._values}
-        columns |= dict(zip(("low", "high"), self._ends.T))
+        columns |= dict(zip(("low", "high"), self._ends.T)) | df_column(self._df)
         return columns | dict(zip(("low_status", "high_status"), zip(*self.status.values())))

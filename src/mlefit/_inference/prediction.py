@@ -2,7 +2,7 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,13 +13,22 @@ from mlefit._base import Array, read_only
 from mlefit._data.intake import read_table
 from mlefit._data.selection import lookup
 from mlefit._declare.model import Model, call_by_name
-from mlefit._display.report import Displayed, Report, estimate_header, estimate_rows
+from mlefit._display.report import (
+    Displayed,
+    Report,
+    df_column,
+    estimate_header,
+    estimate_rows,
+    with_df,
+)
 from mlefit._errors import DataError, ModelError, listing, suggestion
 from mlefit._inference.derived import PROBE, differs, entry_labels, undetermined
 from mlefit._inference.row_rules import RowRule, required_rule
+from mlefit._problem.layout import Layout
 from mlefit._problem.problem import Problem
-from mlefit._result.record import Record, row_lengths
-from mlefit._result.wald import normal_quantile
+from mlefit._result.predictors import natural_slopes
+from mlefit._result.record import Record
+from mlefit._result.wald import normal_quantile, row_lengths, t_quantile
 
 _CHUNK = 4096
 
@@ -33,26 +42,31 @@ class Prediction(Displayed):
     low: Mapping[str, Array]
     high: Mapping[str, Array]
     level: float
+    _df: Mapping[str, Array]
 
-    def _columns(self) -> dict[str, Any]:
-        count = len(next(iter(self.estimates.values())))
-        columns: dict[str, Any] = {"row": np.arange(count)}
-        parts = self.estimates, self.standard_errors, self.low, self.high
+    def _quantities(self) -> Iterator[tuple[str, list[Array]]]:
+        """Each entry's label, with its estimates, errors, two ends and degrees of freedom."""
+        parts = self.estimates, self.standard_errors, self.low, self.high, self._df
         for name, values in self.estimates.items():
             for k, label in enumerate(entry_labels(name, values.shape[1:])):
-                for part, suffix in zip(parts, ("", "_standard_error", "_low", "_high")):
-                    columns[label + suffix] = part[name].reshape(count, -1)[:, k]
+                yield label, [part[name].reshape(len(values), -1)[:, k] for part in parts]
+
+    def _columns(self) -> dict[str, Any]:
+        columns: dict[str, Any] = {"row": np.arange(len(next(iter(self.estimates.values()))))}
+        for label, (*figures, df) in self._quantities():
+            names = (label + suffix for suffix in ("", "_standard_error", "_low", "_high"))
+            columns |= dict(zip(names, figures)) | df_column(df, f"{label}_df")
         return columns
 
     def _report(self) -> Report:
-        (_, rows), *columns = self._columns().items()
-        table = []
-        for start in range(0, len(columns), 4):
-            labels = [f"{columns[start][0]}, row {row}" for row in rows[:10]]
-            table += estimate_rows(labels, *(values for _, values in columns[start : start + 4]))
-        more = [f"The first 10 of {len(rows):,} rows are shown."] * (len(rows) > 10)
+        count, table, shown = len(next(iter(self.estimates.values()))), [], []
+        for label, (*figures, df) in self._quantities():
+            table += estimate_rows([f"{label}, row {row}" for row in range(count)[:10]], *figures)
+            shown.append(df[:10])
+        more = [f"The first 10 of {count:,} rows are shown."] * (count > 10)
         below = [*more, "Intervals: Wald, on the scale of the link"]
-        return Report("Prediction", "", (), estimate_header(self.level), table, below)
+        report = Report("Prediction", "", (), estimate_header(self.level), table, below)
+        return with_df(report, np.concatenate(shown))
 
 
 def _rows_for(problem: Problem, rule: RowRule, data: Any) -> Mapping[str, Array]:
@@ -123,7 +137,8 @@ def predict(
 ) -> Prediction:
     """See `Fit.predict`."""
     problem = fit._live("Prediction").problem
-    model, z = problem.model, normal_quantile(level)
+    model = problem.model
+    normal_quantile(level)
     _check_request(function, quantile)
 
     def quantities(values: dict[str, Any], probability: Any) -> Mapping[str, Any]:
@@ -145,9 +160,32 @@ def predict(
         errors = _errors(fit, evaluate, values, slopes)
         if quantile is not None and model.discrete:
             errors[:] = np.nan
-        parts.append([values, errors, *_ends(fit, evaluate, values, slopes, z, errors)])
+        errors, df = _with_freedom(fit, slopes, errors)
+        ends = _ends(fit, evaluate, values, slopes, t_quantile(level, df), errors)
+        parts.append([values, errors, *ends, df])
     found = [rule.split(read_only(np.concatenate(part))) for part in zip(*parts)]
-    return Prediction(found[0], found[1], found[2], found[3], level)
+    return Prediction(found[0], found[1], found[2], found[3], level, found[4])
+
+
+def _with_freedom(fit: Record, slopes: Array, errors: Array) -> tuple[Array, Array]:
+    """The errors, without the robust ones that rest on one unit, and their degrees of freedom."""
+    if not fit._freedom:
+        return errors, np.full(errors.shape, np.inf)
+    problem, solution, _ = fit._live("Prediction")
+    gradients = _in_entries(problem.layout, solution.point, slopes.reshape(errors.size, -1))
+    errors = np.where(fit._freedom.unsupported(gradients).reshape(errors.shape), np.nan, errors)
+    return errors, fit._df_of(gradients, errors.ravel()).reshape(errors.shape)
+
+
+def _in_entries(layout: Layout, point: Array, slopes: Array) -> Array:
+    """Gradients in the natural entries that have these slopes in the free coordinates."""
+    gradients, own = np.zeros((len(slopes), len(layout.fixed))), layout.owners >= 0
+    gradients[:, layout.owners[own]] = (slopes / natural_slopes(layout, point))[:, own]
+    if layout.coupled:
+        moves = layout.push(point, np.eye(layout.size)[:, ~own])
+        scale = np.where(moves.any(axis=1), row_lengths(moves), np.inf)
+        gradients += slopes[:, ~own] @ np.linalg.pinv(moves / scale[:, None]) / scale
+    return np.nan_to_num(gradients, posinf=0, neginf=0)  # an entry at its bound has no slope
 
 
 def _errors(fit: Record, evaluate: Callable[[Array], Array], values: Array, slopes: Array) -> Array:
@@ -172,12 +210,12 @@ def _ends(
     evaluate: Callable[[Array], Array],
     values: Array,
     slopes: Array,
-    z: float,
+    reach: Array,
     errors: Array,
 ) -> tuple[Array, Array]:
     """Moving the coordinates along the steepest direction gives a link's own Wald interval."""
     _, solution, root = fit._live("Prediction")
-    moves = z * np.nan_to_num(slopes @ root / errors[:, :, None]) @ root.T
+    moves = np.nan_to_num(slopes @ root * (reach / errors)[:, :, None]) @ root.T
 
     def moved(share: float) -> Array:
         points = solution.point + share * moves
@@ -187,8 +225,8 @@ def _ends(
     # A function that turns round on the way is no link, and gets the symmetric interval.
     rising = (np.diff(path, axis=0) >= -4 * np.spacing(np.abs(values))).all(axis=0)
     rising &= np.isfinite(errors)
-    low = np.where(rising, path[0], values - z * errors)
-    return low, np.where(rising, path[-1], values + z * errors)
+    low = np.where(rising, path[0], values - reach * errors)
+    return low, np.where(rising, path[-1], values + reach * errors)
 
 
 def membership(fit: Record, data: Any) -> Array:

@@ -10,12 +10,12 @@ from mlefit._declare.constraints import to_free
 from mlefit._display import plots
 from mlefit._display.report import Displayed, Report
 from mlefit._errors import ModelError
+from mlefit._inference.calibration import no_robust_error
 from mlefit._inference.intervals import interval_table
 from mlefit._inference.profiling import MAX_POINTS, both_sides, ends_of, profiling, status_of
 from mlefit._inference.quantities import Pinning, Quantities
 from mlefit._inference.rays import Ray, falls_of, natural
 from mlefit._result.record import Record
-from mlefit._result.wald import normal_quantile
 
 _LEVELLED = 0.02  # a fall that looks like none in a plot
 
@@ -36,6 +36,7 @@ class Profile(Displayed):
     loglik: Array
     interval: tuple[float, float]
     status: tuple[str, ...]
+    _limit: float  # the log-likelihood at the interval's ends
     notes: tuple[str, ...] = ()
     better_fit: Any = None
 
@@ -47,8 +48,7 @@ class Profile(Displayed):
         peak = (self.estimate, self.maximum) if inside else None
         ax = plots.curve(ax, self.name, self.values, self.loglik, peak)
         ends = [end for end, status in zip(self.interval, self.status) if status == "crossed"]
-        limit = self.maximum - normal_quantile(self.level) ** 2 / 2
-        plots.mark_interval(ax, self.maximum, limit, ends, self.level)
+        plots.mark_interval(ax, self.maximum, self._limit, ends, self.level)
         if self.status[0] == "crossed" and _spans_decades(self.interval[0], self.values[-1]):
             ax.set_xscale("log")
         return ax
@@ -67,16 +67,19 @@ def profile_curve(
     quantities: Quantities,
     index: int,
     level: float,
+    root: float,
     points: int,
     progress: bool | None,
 ) -> Profile:
     """One quantity's profile, a little beyond its interval on both sides."""
-    root, points = normal_quantile(level), whole_number(points, "points", 2, MAX_POINTS)
+    points = whole_number(points, "points", 2, MAX_POINTS)
     name, estimate = quantities.labels[index], float(quantities.values[index])
     grid, loglik, ends, status = np.zeros(0), np.zeros(0), np.full(2, np.nan), ("", "")
     with profiling(fit, progress) as outcome:
+        if np.isnan(root):
+            raise no_robust_error(name, fit)
         pinning = Pinning(fit, quantities, np.array([[index]]))
-        rays = both_sides(pinning, root)
+        rays = both_sides(pinning, [root])
         limits = ends_of(pinning, rays, [name], outcome)[:, 0]
         values = _grid(pinning, rays, limits, points)
         # A higher maximum may still turn up here, and must leave nothing behind.
@@ -84,8 +87,8 @@ def profile_curve(
         grid, ends = values, limits
         status = status_of(rays[0], ends[0]), status_of(rays[1], ends[1])
     interval = float(ends[0]), float(ends[1])
-    curve = read_only(grid), read_only(loglik)
-    return Profile(name, estimate, fit.loglik, level, *curve, interval, status, **vars(outcome))
+    curve = read_only(grid), read_only(loglik), interval, status, fit.loglik - root**2 / 2
+    return Profile(name, estimate, fit.loglik, level, *curve, **vars(outcome))
 
 
 def _heights(pinning: Pinning, rays: list[Ray], grid: Array) -> Array:

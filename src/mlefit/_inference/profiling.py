@@ -1,7 +1,7 @@
 """What every profile shares: its refusals, its cautions, and the limits that it finds."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +10,13 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._errors import ModelError, listing, warn
+from mlefit._inference.calibration import interval_roots, no_robust_error
 from mlefit._inference.intervals import Intervals
 from mlefit._inference.quantities import Pinning, Quantities
 from mlefit._inference.rays import HigherMaximum, Ray, follow, natural
 from mlefit._inference.tracks import follow_functions
 from mlefit._progress import progress_bar
 from mlefit._result.record import Record
-from mlefit._result.wald import normal_quantile
 
 MAX_POINTS = 2_000
 
@@ -49,10 +49,7 @@ def profiling(fit: Record, progress: bool | None, holder: str = "the result") ->
         raise ModelError(f"There is no height to measure a profile from. {fit.problems[0]}")
     outcome = Outcome()
     if fit._estimator.robust:
-        outcome.caution(
-            f"Profiles take the likelihood to be right and ignore this fit's {fit._estimator} "
-            "covariance. If the model may be wrong, use Wald intervals or bootstrap()."
-        )
+        outcome.notes += (f"The fall at the limits is scaled to the errors: {fit._estimator}.",)
     try:
         with problem.reporting(progress_bar(progress, "Profiling", "passes")):
             yield outcome
@@ -81,11 +78,11 @@ def ends_of(pinning: Pinning, rays: list[Ray], labels: Sequence[str], outcome: O
     return np.array([end(ray) for ray in rays])
 
 
-def both_sides(pinning: Pinning, root: float) -> list[Ray]:
+def both_sides(pinning: Pinning, roots: Iterable[float]) -> list[Ray]:
     """A ray downward and a ray upward for each quantity."""
     return [
         Ray(item, sign * error, root, root)
-        for item, error in enumerate(pinning.errors)
+        for item, (error, root) in enumerate(zip(pinning.errors, roots))
         for sign in (-1, 1)
     ]
 
@@ -98,19 +95,27 @@ def status_of(ray: Ray, end: float) -> str:
 
 
 def profile_limits(
-    fit: Record, quantities: Quantities, chosen: Array, level: float, progress: bool | None
+    fit: Record, quantities: Quantities, chosen: Array, roots: Array, progress: bool | None
 ) -> tuple[Array, Array, Outcome]:
     """The chosen quantities' ends and how each came about, both of shape (quantities, 2)."""
-    root = normal_quantile(level)
     ends, status = np.full((len(chosen), 2), np.nan), np.full((len(chosen), 2), "", dtype=object)
     with profiling(fit, progress, "profile()" if quantities.derived else "the result") as outcome:
-        if len(chosen):
-            pinning = Pinning(fit, quantities, chosen[:, None])
-            rays = both_sides(pinning, root)
-            found = ends_of(pinning, rays, [quantities.labels[i] for i in chosen], outcome)
-            ends = found.reshape(-1, 2)
-            status[:] = np.reshape([status_of(*pair) for pair in zip(rays, found[:, 0])], (-1, 2))
+        known, labels = ~np.isnan(roots), np.array(quantities.labels)[chosen]
+        if not known.all():
+            outcome.caution(str(no_robust_error(listing(labels[~known].tolist()), fit)))
+        if known.any():
+            pinning = Pinning(fit, quantities, chosen[known, None])
+            rays = both_sides(pinning, roots[known])
+            found = ends_of(pinning, rays, labels[known].tolist(), outcome)[:, 0]
+            ends[known] = found.reshape(-1, 2)
+            status[known] = np.reshape([status_of(*pair) for pair in zip(rays, found)], (-1, 2))
     return ends, status, outcome
+
+
+def entry_roots(fit: Record, entries: Array | list[int], level: float) -> Array:
+    """`interval_roots` for some of a fit's entries."""
+    fit._live("A profile")
+    return interval_roots(fit, np.eye(len(fit._values))[entries], fit._errors[entries], level)
 
 
 def profile_intervals(
@@ -122,7 +127,7 @@ def profile_intervals(
     status = np.full(ends.shape, "", dtype=object)
     chosen = np.array([entry for entry in entries if not constant[entry]], dtype=int)
     ends[chosen], status[chosen], outcome = profile_limits(
-        fit, Quantities.entries_of(fit), chosen, level, progress
+        fit, Quantities.entries_of(fit), chosen, entry_roots(fit, chosen, level), progress
     )
     ends[constant], status[constant] = fit._values[constant, None], "fixed"
     method = "profile likelihood"

@@ -13,7 +13,8 @@ from mlefit._declare.constraints import free_slope, from_free, to_free
 from mlefit._errors import ModelError
 from mlefit._problem.problem import Derivatives, Problem
 from mlefit._problem.reuse import compiled
-from mlefit._result.record import Record, row_lengths
+from mlefit._result.record import Record
+from mlefit._result.wald import row_lengths
 from mlefit._solve.ascent import ascend
 from mlefit._solve.objective import polish
 from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH

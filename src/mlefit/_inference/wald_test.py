@@ -9,7 +9,8 @@ import numpy as np
 from mlefit._display.report import Displayed, Report
 from mlefit._errors import ModelError, listing, warn
 from mlefit._inference.derived import Derived
-from mlefit._result.record import Record, row_lengths
+from mlefit._result.record import Record
+from mlefit._result.wald import row_lengths
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +79,12 @@ def wald_test(fit: Record, function: Any) -> Test:
     gaps = np.abs(nearest_null - [fit._entries.low, fit._entries.high])
     edge = gaps.min(axis=0) < 1e-6 * fit._errors
     cautions = on_edge(list(compress(fit.labels, edge)), len(errors))
-    return chi_square_test(
-        f"Wald test ({fit._estimator})", whitened @ whitened, len(errors), cautions
-    )
+    name, size = f"Wald test ({fit._estimator})", len(errors)
+    if not fit._freedom:
+        return chi_square_test(name, whitened @ whitened, size, cautions)
+    from scipy.special import fdtrc
+
+    df = fit._freedom.joint(derived._gradients)
+    statistic = float(whitened @ whitened) * (df - size + 1) / (df * size)
+    p_value = float(fdtrc(size, df - size + 1, statistic))
+    return Test(name, statistic, size, p_value, (), "F", df - size + 1)

@@ -1,5 +1,6 @@
 """Covariance estimators, worked in the basis in which the information is the identity."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,17 @@ class Estimator:
     @property
     def robust(self) -> bool:
         return self.kind not in ("hessian", "opg")
+
+    @property
+    def dependent(self) -> bool:
+        """Whether it allows for dependence between rows."""
+        return self.kind in ("cluster", "hac")
+
+    @property
+    def span(self) -> float:
+        """How many neighbouring rows count as one: the sum of the squares of the lags' weights."""
+        window = (self.lags or 0) + 1
+        return (2 * window**2 + 1) / (3 * window)
 
     def __str__(self) -> str:
         lags = "1 lag" if self.lags == 1 else f"{self.lags} lags"
@@ -94,7 +106,7 @@ def covariance_root(
     return basis @ vectors / np.sqrt(eigenvalues), estimator
 
 
-def _weights(problem: Problem, at: slice) -> Array:
+def row_weights(problem: Problem, at: slice) -> Array:
     weights = problem.table.weights
     return np.ones(at.stop - at.start) if weights is None else weights[at]
 
@@ -105,33 +117,54 @@ def outer_products(problem: Problem, point: Array, basis: Array, power: int) -> 
     def summed(part: Problem) -> Array:
         meat = np.zeros((basis.shape[1],) * 2)
         for at, scores in part.scores(point, basis):
-            meat += (scores * _weights(part, at)[:, None] ** power).T @ scores
+            meat += (scores * row_weights(part, at)[:, None] ** power).T @ scores
         return meat
 
     return np.sum(problem.map(summed), axis=0)
 
 
-def cluster_scores(problem: Problem, point: Array, basis: Array) -> tuple[list[Any], Array]:
-    """The labels of the clusters that have rows in memory, and the sum of scores in each."""
-    table = problem.table
-    assert table.groups is not None
-    sums = np.zeros((len(table.group_levels), basis.shape[1]))
-    for at, scores in problem.scores(point, basis) if basis.size else ():
-        np.add.at(sums, table.groups[at], scores * _weights(problem, at)[:, None])
-    present = np.unique(table.groups)
-    return [table.group_levels[code] for code in present], sums[present]
+def sum_by_cluster(
+    problem: Problem, rows: Callable[[Problem], Iterable[tuple[slice, Array]]]
+) -> tuple[list[Any], Array]:
+    """The labels of the clusters that have rows, and the sum of their blocks of `rows` in each."""
+
+    def summed(part: Problem) -> tuple[list[Any], Array]:
+        groups, levels, sums = part.table.groups, part.table.group_levels, np.zeros(0)
+        assert groups is not None
+        for at, values in rows(part):
+            sums = sums if len(sums) else np.zeros((len(levels), values.shape[1]))
+            order = np.argsort(groups[at], kind="stable")
+            codes, starts = np.unique(groups[at][order], return_index=True)
+            sums[codes] += np.add.reduceat(values[order], starts)
+        present = np.flatnonzero(np.bincount(groups))
+        return [levels[code] for code in present], sums[present]
+
+    parts = problem.map(summed)
+    if len(parts) == 1:
+        return parts[0]
+    position: dict[Any, int] = {}
+    places = [[position.setdefault(label, len(position)) for label in own] for own, _ in parts]
+    sums = np.zeros((len(position), parts[0][1].shape[1]))
+    for at, (_, own) in zip(places, parts):
+        sums[at] += own
+    return list(position), sums
+
+
+def cluster_scores(problem: Problem, point: Array, basis: Array) -> Array:
+    """The sum of the scores in each cluster."""
+
+    def weighted(part: Problem) -> Iterable[tuple[slice, Array]]:
+        if not basis.size:
+            return [(slice(None), np.zeros((part.n_rows, 0)))]
+        return ((at, x * row_weights(part, at)[:, None]) for at, x in part.scores(point, basis))
+
+    return sum_by_cluster(problem, weighted)[1]
 
 
 def _cluster_meat(problem: Problem, point: Array, basis: Array) -> tuple[Array, int]:
-    position: dict[Any, int] = {}
-    parts = problem.map(lambda part: cluster_scores(part, point, basis))
-    rows = [[position.setdefault(label, len(position)) for label in labels] for labels, _ in parts]
-    count = len(position)
-    if count < 2:
+    sums = cluster_scores(problem, point, basis)
+    if (count := len(sums)) < 2:
         raise DataError("Every row has the same cluster label. Cluster errors need many clusters.")
-    sums = np.zeros((count, basis.shape[1]))
-    for at, (_, scores) in zip(rows, parts):
-        sums[at] += scores
     return count / (count - 1) * sums.T @ sums, count
 
 
@@ -148,7 +181,7 @@ def _newey_west_meat(problem: Problem, point: Array, basis: Array, lags: int) ->
         return sums.T @ sums / (lags + 1)
 
     for at, scores in problem.scores(point, basis):
-        weights = _weights(problem, at)
+        weights = row_weights(problem, at)
         if problem.table.sampling:
             meat += slide(scores * weights[:, None])
             continue

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,11 +14,12 @@ from mlefit._errors import ModelError
 from mlefit._problem.entries import Entries
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import Estimator, covariance_root
+from mlefit._result.freedom import Freedom
+from mlefit._result.leverage import measure_freedom
 from mlefit._result.redundancy import count_parameters
-from mlefit._result.verdict import FitProblem, describe
+from mlefit._result.verdict import FitProblem, describe, few_clusters
+from mlefit._result.wald import row_lengths, wald_interval
 from mlefit._solve.solution import Solution
-
-_FEW_CLUSTERS = 20
 
 
 class Source(NamedTuple):
@@ -66,6 +68,7 @@ class Record:
     _sampling: bool
     _stored_digests: Mapping[str, str] = field(default_factory=dict)
     _stored_footing: dict[str, Any] | None = None  # what the likelihood is of; not in format 1
+    _freedom: Freedom | None = None  # of a robust covariance; not in format 1
     _source: Source | None = None
 
     @classmethod
@@ -78,6 +81,12 @@ class Record:
             natural = values if point is solution.point else read_only(layout.natural(point))
             return Point(entries.split(natural), value * table.weight_scale)
 
+        problems = [describe(finding, entries, values) for finding in solution.findings]
+        if freedom := measure_freedom(problem, solution, estimator):
+            named = {label for other in problems for label in other.parameters}
+            lost = compress(entries.labels, freedom.unsupported(np.eye(len(values))))
+            if labels := tuple(label for label in lost if label not in named):
+                problems.append(few_clusters(labels, clustered=estimator.kind == "cluster"))
         alternatives = [other for finding in solution.findings for other in finding.alternatives]
         return cls(
             problem.model.name,
@@ -85,7 +94,7 @@ class Record:
             problem.n_observations,
             count_parameters(problem, solution),
             problem.n_dropped,
-            tuple(describe(finding, entries, values) for finding in solution.findings),
+            tuple(problems),
             solution.notes + _cautions(problem, estimator),
             tuple(
                 StageResult(stage.optimizer, *at(stage.point, stage.value), stage.evaluations)
@@ -99,6 +108,7 @@ class Record:
             np.reshape(alternatives, (-1, len(values))),
             estimator,
             table.sampling,
+            _freedom=freedom,
             _source=Source(problem, solution, root),
         )
 
@@ -170,6 +180,21 @@ class Record:
     def _errors(self) -> Array:
         return read_only(np.where(self._affected, np.nan, row_lengths(self._root)))
 
+    @cached_property
+    def _df(self) -> Array:
+        """Each entry's degrees of freedom; NaN if it has no error."""
+        return self._df_of(np.eye(len(self._values)), self._errors)
+
+    def _df_of(self, gradients: Array, errors: Array) -> Array:
+        """The same for quantities with these gradients in the entries."""
+        df, known = np.full(len(errors), np.nan), errors > 0
+        df[known] = self._freedom.each(gradients[known]) if self._freedom else np.inf
+        return read_only(df)
+
+    def _wald(self, level: float) -> tuple[Array, Array]:
+        entries = self._entries
+        return wald_interval(self._values, self._errors, self._df, level, entries.low, entries.high)
+
     @property
     def _digests(self) -> Mapping[str, str]:
         return self._source.problem.digests() if self._source else self._stored_digests
@@ -183,18 +208,9 @@ class Record:
         return self._source
 
 
-def row_lengths(matrix: Array) -> Array:
-    """Euclidean lengths along the last axis, safe from overflow and underflow."""
-    return np.hypot.reduce(matrix, axis=-1, initial=0.0)
-
-
 def _cautions(problem: Problem, estimator: Estimator) -> tuple[str, ...]:
     table: Any = problem.table
     cautions = []
-    if estimator.clusters and estimator.clusters < max(_FEW_CLUSTERS, problem.size + 1):
-        cautions.append(
-            f"With only {estimator.clusters} clusters, cluster errors tend to be too small."
-        )
     if estimator.kind == "hac" and problem.n_dropped:
         cautions.append("HAC treats the rows on either side of a dropped one as neighbours.")
     if table.sampling and not estimator.robust:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from mlefit._base import Array, read_only
 from mlefit._errors import DataError
 from mlefit._problem.entries import Entries
 from mlefit._result.covariance import Estimator
+from mlefit._result.freedom import Freedom
 from mlefit._result.record import Point, Record, StageResult
 from mlefit._result.verdict import FitProblem
 
@@ -28,6 +29,18 @@ def _plain(item: Any) -> Any:
     if isinstance(item, tuple | list):
         return [_plain(element) for element in item]
     return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def _freedom_to_dict(freedom: Freedom) -> dict[str, Any]:
+    return {field.name: getattr(freedom, field.name) for field in fields(freedom)}
+
+
+def _freedom_from(stored: Mapping[str, Any]) -> Freedom:
+    arrays = {k: np.array(v, dtype=float) for k, v in stored.items() if isinstance(v, list)}
+    edges = arrays["edges"] = arrays["edges"].astype(int)
+    if not arrays["shares"].size:  # an empty list has lost its other axes
+        arrays["shares"] = np.zeros((0, 0, edges[-1]))
+    return Freedom(**{**stored, **arrays})
 
 
 def to_dict(fit: Record, footing: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -48,6 +61,7 @@ def to_dict(fit: Record, footing: Mapping[str, Any] | None) -> dict[str, Any]:
             "equivalent_estimates": fit._alternatives,
             "data_digests": list(fit._digests.items()),
             "footing": footing,
+            "leverage": fit._freedom and _freedom_to_dict(fit._freedom),
         }
     )
 
@@ -99,4 +113,5 @@ def fields_from(stored: Mapping[str, Any]) -> tuple[Any, ...]:
         stored["sampling_weights"],
         dict(stored["data_digests"]),
         _plain(stored.get("footing")),
+        _freedom_from(stored["leverage"]) if stored.get("leverage") else None,
     )

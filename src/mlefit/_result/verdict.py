@@ -8,13 +8,16 @@ from mlefit._problem.entries import Entries
 from mlefit._solve import solution
 from mlefit._solve.solution import Finding
 
+FEW_CLUSTERS = "few_clusters"
+
 
 @dataclass(frozen=True)
 class FitProblem:
     """A reason not to take a fit at face value.
 
     Attributes:
-        kind: "not_converged", "at_bound", "not_identified", "no_maximum" or "not_smooth".
+        kind: "not_converged", "at_bound", "not_identified", "no_maximum", "not_smooth" or
+            "few_clusters".
         parameters: the labels of the entries involved.
         message: what is wrong, and what to do.
         unbounded: whether the likelihood rises without limit, so that `loglik` means nothing.
@@ -69,3 +72,15 @@ def describe(finding: Finding, entries: Entries, values: Array) -> FitProblem:
     template = _UNBOUNDED if finding.unbounded else _MESSAGES[finding.kind]
     message = template.format(names=listing(labels), values=shown)
     return FitProblem(finding.kind, labels, message, finding.unbounded)
+
+
+def few_clusters(labels: tuple[str, ...], clustered: bool) -> FitProblem:
+    """The problem of entries that rest on one independent unit."""
+    unit = "cluster" if clustered else "row"
+    message = (
+        f"Too few {unit}s: without one {unit}, {listing(labels)} would not be identified. That "
+        f"{unit} is fitted exactly, so nothing shows its noise and there is no robust error. The "
+        "estimates and the other errors stand. Pool or remove the term, or use "
+        'with_covariance("hessian") if the model itself can be trusted.'
+    )
+    return FitProblem(FEW_CLUSTERS, labels, message)

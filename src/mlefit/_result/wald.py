@@ -11,6 +11,11 @@ from mlefit._declare.constraints import free_slope, from_free, to_free
 from mlefit._errors import ModelError
 
 
+def row_lengths(matrix: Array) -> Array:
+    """Euclidean lengths along the last axis, safe from overflow and underflow."""
+    return np.hypot.reduce(matrix, axis=-1, initial=0.0)
+
+
 def normal_quantile(level: Any) -> float:
     """The half-width, in standard errors, of a central interval at this confidence level."""
     if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
@@ -18,13 +23,23 @@ def normal_quantile(level: Any) -> float:
     return NormalDist().inv_cdf((1 + float(level)) / 2)
 
 
+def t_quantile(level: float, df: Array) -> Array:
+    """The same under Student's t. Infinite degrees of freedom give the normal's."""
+    quantiles, finite = np.full(df.shape, normal_quantile(level)), np.isfinite(df)
+    if finite.any():
+        from scipy.special import stdtrit  # slow to import
+
+        quantiles[finite] = stdtrit(df[finite], (1 + float(level)) / 2)
+    return quantiles
+
+
 def wald_interval(
-    values: Array, errors: Array, level: float, low: Any = -np.inf, high: Any = np.inf
+    values: Array, errors: Array, df: Array, level: float, low: Any = -np.inf, high: Any = np.inf
 ) -> tuple[Array, Array]:
     """Symmetric for an unbounded value, and on the log or logit scale for a bounded one."""
     with np.errstate(all="ignore"):
         free = to_free(values, low, high)
-        half = normal_quantile(level) * errors / free_slope(free, low, high)
+        half = t_quantile(level, df) * errors / free_slope(free, low, high)
         ends = [
             np.where(errors == 0, values, from_free(free + d, low, high)) for d in (-half, half)
         ]

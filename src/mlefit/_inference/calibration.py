@@ -1,0 +1,74 @@
+"""How far a profile must fall for its limits to cover, where the chi-square's fall would not."""
+
+import math
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._errors import ModelError
+from mlefit._result.record import Record
+from mlefit._result.wald import normal_quantile, row_lengths, t_quantile
+from mlefit._solve.solution import NOT_SMOOTH
+
+_NUDGE = 1e-2  # of the length over which the log-likelihood changes appreciably
+_CLIFF = 1e4  # a fall within a nudge that stands for an impossible row
+
+
+def on_support_edge(fit: Record) -> Array:
+    """Which entries stop where a row would become impossible, and not on a mere kink."""
+    problem, solution, _ = fit._live("This")
+    edge, rough = np.zeros(len(fit._values), dtype=bool), fit._involved_in(NOT_SMOOTH)
+    if solution.units is None or not rough.any():
+        return edge
+    for coordinate in np.flatnonzero(~solution.basis.any(axis=1)).tolist():
+        move = np.eye(problem.size)[coordinate] * _NUDGE * solution.units[coordinate]
+        if problem.values(solution.point + np.array([move, -move])).min() < solution.value - _CLIFF:
+            edge[problem.layout.entries_of(coordinate, solution.point)] = True
+    return edge & rough
+
+
+def _model_root(fit: Record) -> Array:
+    """The root of the covariance that the likelihood's own curvature gives."""
+    problem, solution, _ = fit._live("A profile")
+    return problem.layout.push(solution.point, solution.basis)
+
+
+def interval_roots(fit: Record, gradients: Array, errors: Array, level: float) -> Array:
+    """The square root of twice the fall at each quantity's limits; NaN if no fall is known.
+
+    Under a robust covariance, the ratio of the two variances scales the likelihood ratio, as in
+    Rao and Scott's test. At the edge of a support the fall itself is exponentially distributed.
+    """
+    roots, moved = np.full(len(gradients), normal_quantile(level)), gradients != 0
+    if (edge := on_support_edge(fit)).any():
+        alone = moved.any(axis=1) & ~moved[:, ~edge].any(axis=1)
+        roots[alone] = math.sqrt(-2 * math.log1p(-level))
+    if not fit._estimator.robust:
+        return roots
+    ratios = errors / row_lengths(gradients @ _model_root(fit))
+    return np.where(errors > 0, t_quantile(level, fit._df_of(gradients, errors)) * ratios, np.nan)
+
+
+def region_roots(fit: Record, pair: tuple[int, int], moves: Array, level: float) -> Array:
+    """The same for a joint region, along each of some moves in a pair of entries."""
+    if not fit._estimator.robust:
+        return np.full(len(moves), math.sqrt(-2 * math.log1p(-level)))  # chi-square, 2 df
+    entries, df = list(pair), math.nan
+    errors = fit._errors[entries]
+    if fit._freedom and abs(fit.correlation[pair]) < 1 - 1e-9:
+        df = fit._freedom.joint(np.eye(len(fit._values))[entries])
+    if not df > 1:
+        raise no_robust_error(f"{fit.labels[pair[0]]} with {fit.labels[pair[1]]}", fit)
+    robust, own = (
+        row_lengths(moves / errors @ np.linalg.pinv(root[entries] / errors[:, None]).T)
+        for root in (fit._root, _model_root(fit))
+    )
+    hotelling = df * math.expm1(-2 * math.log1p(-level) / (df - 1))  # the quantile for two entries
+    return math.sqrt(hotelling) * own / robust
+
+
+def no_robust_error(name: str, fit: Record) -> ModelError:
+    return ModelError(
+        f"The fit's {fit._estimator.kind} covariance gives no error for {name}, by which to "
+        'scale a profile. If the model itself can be trusted, profile with_covariance("hessian").'
+    )

@@ -1,0 +1,128 @@
+"""Find the coordinates that act on each row through one number, as a predictor's coefficients do.
+
+Their scores are the row's residual times its covariates. So they all change by one factor when the
+response does, and also when the parameters do if the predictor is linear.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._problem.layout import Layout
+from mlefit._problem.problem import Problem
+
+_SAMPLE = 2048  # rows
+_REACH = 0.5  # standard errors out, where no residual is zero by construction
+_SAME_FACTOR = 1e-6
+_STRAY_ROWS = 0.02  # the share that may disagree, having lost their digits to cancellation
+_MOST_PREDICTORS = 12  # each costs passes over the rows
+
+
+@dataclass
+class Predictor:
+    """Some coordinates, with the factors by which each sampled row's residual changed."""
+
+    coordinates: list[int]
+    factors: Array  # under other parameters, and under another response; NaN where unknown
+    linear: bool = True  # in the natural entries
+    additive: bool = False  # whether several of them act on one row
+
+    def matches(self, factors: Array) -> Array:
+        """For both changes: 1 if the factors agree, -1 if not, and 0 if no row has both."""
+        gaps = np.abs(factors / self.factors - 1)
+        shared, strays = (~np.isnan(gaps)).sum(axis=1), (gaps > _SAME_FACTOR).sum(axis=1)
+        return np.where(strays > _STRAY_ROWS * shared, -1, np.sign(shared))
+
+
+def natural_slopes(layout: Layout, point: Array) -> Array:
+    """The slope of each coordinate's own entry, or 1 in a coupled constraint."""
+    slopes = layout.push(point, np.ones((layout.size, 1)))[layout.owners, 0]
+    return np.where(layout.owners >= 0, slopes, 1.0)
+
+
+def find_predictors(problem: Problem, point: Array, basis: Array) -> list[Predictor]:
+    """Group the coordinates that `basis` moves."""
+    active = np.flatnonzero(basis.any(axis=1))
+    if len(active) == 1:
+        return [Predictor(active.tolist(), np.zeros((2, 0)))]
+    shares = np.random.default_rng(0).normal(size=basis.shape[1])
+    move = _REACH * basis @ shares / np.linalg.norm(shares)
+    factors = np.concatenate(problem.map(lambda part: _factors(part, point, move)), axis=2)
+    found: list[Predictor] = []
+    # Dense columns go first, for the sparse ones to be compared with.
+    for coordinate in active[np.argsort(np.isnan(factors[active, 0]).sum(axis=1), kind="stable")]:
+        _place(int(coordinate), factors[coordinate], found)
+    found.sort(key=lambda predictor: -len(predictor.coordinates))
+    for extra in found[_MOST_PREDICTORS:]:
+        found[_MOST_PREDICTORS - 1].coordinates += extra.coordinates
+        found[_MOST_PREDICTORS - 1].linear = False
+    return found[:_MOST_PREDICTORS]
+
+
+def _place(coordinate: int, factors: Array, found: list[Predictor]) -> None:
+    """Join a predictor that agrees, or else one that acts on other rows, or else start one."""
+    matches = np.reshape([predictor.matches(factors) for predictor in found], (-1, 2))
+    by_parameters, by_response = matches.T
+    choices = np.flatnonzero(np.r_[by_parameters > 0, by_response > 0, by_parameters == 0])
+    if not len(choices):
+        found.append(Predictor([coordinate], factors))
+        return
+    index = choices[0] % len(found)
+    predictor = found[index]
+    predictor.coordinates.append(coordinate)
+    predictor.factors = np.where(np.isnan(predictor.factors), factors, predictor.factors)
+    predictor.linear &= bool(by_parameters[index] >= 0)
+    predictor.additive |= bool(by_parameters[index] > 0)
+
+
+def _factors(problem: Problem, point: Array, move: Array) -> Array:
+    """How the scores change, by coordinate, kind of change and sampled row."""
+    sample = _spread(problem, np.zeros(0, dtype=int))
+    for _ in range(30):
+        if np.isfinite(sample.values(np.array([point + move, point - move]))).all():
+            break
+        move = move / 2
+    here = _scores(sample, point + move)
+    if sample is not problem and (unseen := (move != 0) & ~here.any(axis=0)).any():
+        sample = _spread(problem, _rows_acted_on(problem, point + move, unseen))
+        here = _scores(sample, point + move)
+    other = _with_other_response(sample)
+    possible = other is not None and np.isfinite(other.values((point + move)[None])[0])
+    changed = _scores(other, point + move) if other and possible else here
+    factors = np.array([_scores(sample, point - move) / here, changed / here])
+    factors[1, changed == here] = np.nan
+    return np.where(np.isfinite(factors) & (factors != 0), factors, np.nan).transpose(2, 0, 1)
+
+
+def _scores(problem: Problem, point: Array) -> Array:
+    blocks = [scores for _, scores in problem.scores(point, np.eye(problem.size))]
+    return np.concatenate(blocks) / natural_slopes(problem.layout, point)
+
+
+def _spread(problem: Problem, extra: Array) -> Problem:
+    """Rows from all over the data, and the `extra` ones."""
+    if problem.model.joint or problem.n_rows <= _SAMPLE:
+        return problem
+    rows = np.random.default_rng(0).choice(problem.n_rows, _SAMPLE, replace=False)
+    return problem.on(problem.table.take(np.union1d(rows, extra)))
+
+
+def _rows_acted_on(problem: Problem, point: Array, coordinates: Array) -> Array:
+    """For each of some coordinates, the first row in which it has a score."""
+    first = np.full(coordinates.sum(), -1)
+    for at, scores in problem.scores(point, np.eye(problem.size)[:, coordinates]):
+        new = (first < 0) & scores.any(axis=0)
+        first[new] = at.start + (scores[:, new] != 0).argmax(axis=0)
+    return first[first >= 0]
+
+
+def _with_other_response(problem: Problem) -> Problem | None:
+    """Every row with another of the data's responses. The least are the likeliest to be allowed."""
+    name, table = problem.model.response, problem.table
+    response = table.columns.get(name)
+    if problem.model.joint or response is None or response.ndim > 1 or not np.ptp(response) > 0:
+        return None
+    least, second = np.unique(response)[:2]
+    changed = np.asarray(np.where(response == least, second, least))
+    return problem.on(replace(table, columns={**table.columns, name: changed}))
