@@ -81,9 +81,12 @@ def test_clusters(fit):
     earlier = stats.bootstrap([means], np.mean, n_resamples=9, method="percentile", rng=0)
     earlier.bootstrap_distribution = boot.replicates["mu"]
     expected = stats.bootstrap([means], np.mean, n_resamples=0, bootstrap_result=earlier)
-    assert_allclose(boot.confint(method="bca")["mu"], expected.confidence_interval, 0.01)
-    with pytest.warns(ml.FitWarning, match="takes rows to be independent"):
-        ml.fit(normal, y, cluster=labels).bootstrap(10, kind="rows")
+    widening = stats.t.ppf(0.975, 9) / stats.norm.ppf(0.975) * np.sqrt(10 / 9)
+    widened = y.mean() + widening * (np.array(expected.confidence_interval) - y.mean())
+    assert_allclose(boot.confint(method="bca")["mu"], widened, 0.01)
+    for kind in ("rows", "parametric"):
+        with pytest.raises(ml.ModelError, match="draws independent rows"):
+            ml.fit(normal, y, cluster=labels).bootstrap(10, kind=kind)
 
 
 def test_weights():

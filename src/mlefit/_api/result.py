@@ -11,13 +11,14 @@ from mlefit._display.report import Displayed, Report, df_column
 from mlefit._display.summary import summarize
 from mlefit._errors import ModelError, warn
 from mlefit._inference import checking, contours, prediction, profiles
-from mlefit._inference.bootstrap import Bootstrap, bootstrap
+from mlefit._inference.bootstrap import bootstrap
 from mlefit._inference.derived import Derived, checked_method
 from mlefit._inference.footing import stored_footing
 from mlefit._inference.intervals import Intervals
 from mlefit._inference.panel import panel
 from mlefit._inference.profiling import entry_roots, profile_intervals
 from mlefit._inference.quantities import Quantities
+from mlefit._inference.replicates import Bootstrap
 from mlefit._inference.wald_test import Test, wald_test
 from mlefit._result import storage
 from mlefit._result.covariance import choose_estimator

@@ -125,6 +125,12 @@ def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> Go
     problem, solution, _ = fit._live(purpose)
     if not solution.trustworthy_value:
         raise ModelError(f"{purpose} needs a fitted model. {fit.problems[0]}")
+    if fit._estimator.dependent:
+        raise ModelError(
+            f"{purpose} simulates independent rows, but this fit's {fit._estimator} errors say "
+            "that they are not, and it would reject a right model far too often. Look at plot() "
+            "or residuals(), or test a fit to rows that are independent, such as one per cluster."
+        )
     n = whole_number(n, "n", 1, resampling.MAX_REPLICATES)
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
     rule, table = interval_rule(problem, purpose), resampling.unweighted(problem, purpose)

@@ -50,14 +50,26 @@ def unweighted(problem: Problem, purpose: str) -> Table:
     return replace(table.take(rows), weights=None)
 
 
-def row_draws(problem: Problem, rng: np.random.Generator, by_cluster: bool) -> Draw:
-    """Resample with replacement. A row drawn several times appears once, with a weight."""
-    table = problem.table
+def _need_rows(problem: Problem) -> None:
     if problem.model.joint:
         raise ModelError(
             "A joint model's rows are not independent, so they cannot be resampled. Attach a "
             'sampler and use kind="parametric".'
         )
+
+
+def _counted(problem: Problem, table: Table, counts: Array, weights: Array | None) -> Problem:
+    """A data set for each row of counts. A row drawn several times appears once, with a weight."""
+    sets, rows = np.nonzero(counts)
+    drawn = counts[sets, rows] * (1.0 if weights is None else weights[rows])
+    lengths = np.bincount(sets, minlength=len(counts))
+    return problem.on(replace(table.take(rows), weights=drawn), lengths)
+
+
+def row_draws(problem: Problem, rng: np.random.Generator, by_cluster: bool) -> Draw:
+    """Resample rows, or whole clusters, with replacement."""
+    table = problem.table
+    _need_rows(problem)
     weights = np.ones(len(table)) if table.weights is None else table.weights
     units = np.arange(len(table))
     if by_cluster:
@@ -72,9 +84,25 @@ def row_draws(problem: Problem, rng: np.random.Generator, by_cluster: bool) -> D
     def draw(count: int) -> Problem:
         total = frequencies.sum()
         counts = rng.multinomial(total, frequencies / total, count)[:, units]
-        sets, rows = np.nonzero(counts)
-        drawn = replace(table.take(rows), weights=counts[sets, rows] * weights[rows])
-        return problem.on(drawn, np.bincount(sets, minlength=count))
+        return _counted(problem, table, counts, weights)
+
+    return draw
+
+
+def block_draws(problem: Problem, rng: np.random.Generator, length: int) -> Draw:
+    """Resample runs of consecutive rows, which wrap round from the last to the first.
+
+    The variance of a mean is then the one that Newey and West's weights give it.
+    """
+    _need_rows(problem)
+    table = problem.table if problem.table.sampling else unweighted(problem, "The bootstrap")
+    total = len(table)
+
+    def draw(count: int) -> Problem:
+        starts = rng.integers(total, size=(count, -(-total // length), 1))
+        rows = (starts + np.arange(length)).reshape(count, -1)[:, :total] % total
+        counts = np.bincount((rows + total * np.arange(count)[:, None]).ravel(), None, rows.size)
+        return _counted(problem, table, counts.reshape(count, total), table.weights)
 
     return draw
 
