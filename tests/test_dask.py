@@ -181,3 +181,28 @@ def test_a_worker_killed_in_the_middle_of_a_fit(cluster, tmp_path):
 def test_refusals(parts, request_, words):
     with pytest.raises((ml.DataError, ml.ModelError), match=words):
         request_(parts)
+
+
+@pytest.mark.parametrize("scheduler", ["threads", "cluster"])
+def test_columns_of_a_shuffled_frame_stay_in_step(scheduler, cluster):
+    left = pd.DataFrame({"id": np.arange(600), "x": np.random.default_rng(0).normal(size=600)})
+    right = pd.DataFrame({"id": left.id, "y": 3 * left.x + 1}).sample(frac=1, random_state=0)
+    model = ml.model(b=ml.real(1))(lambda y, X, b: -((y - X @ b) ** 2))
+    how = {"scheduler": "threads", "dataframe.shuffle.method": "disk"}
+    with dask.config.set(how if scheduler == "threads" else {}):
+        frame = dd.from_pandas(left, 3).merge(dd.from_pandas(right, 4), on="id")
+        data = {"y": frame["y"], "X": frame[["x"]]}
+        assert ml.loglik(model, data, {"b": [3.0]}) == pytest.approx(-600)
+        with pytest.raises(ml.DataError, match="one Dask shuffle"):
+            ml.loglik(model, {name: part.values for name, part in data.items()}, {"b": [3.0]})
+
+
+def test_a_single_column_a_frame_of_variables_and_a_misspelt_option():
+    frame = dd.from_pandas(pd.DataFrame({"u": [1.0, 2, 3], "Shift": 0.0}), 2)
+    model = ml.model(mu=ml.real())(lambda u, mu, shift=0: -((u - mu - shift) ** 2))
+    assert ml.loglik(model, frame["u"], {"mu": 0}) == pytest.approx(-14)
+    with pytest.raises(ml.DataError, match="'Shift'"):
+        ml.loglik(model, frame, {"mu": 0})
+    at = {"mu": [0, 0], "covariance": np.eye(2)}
+    found = ml.loglik(ml.distributions.multivariate_normal, frame, at)
+    assert found == pytest.approx(-7 - 3 * np.log(2 * np.pi))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from mlefit._api.result import Fit
 from mlefit._base import Array, double_precision, read_only, whole_number
 from mlefit._data.intake import check_support, read_table, unsupported_rows
+from mlefit._data.levels import Finder
 from mlefit._data.table import Table
 from mlefit._declare.model import Model, checked_model
 from mlefit._display.report import Displayed, Report, to_error
@@ -66,10 +67,17 @@ class Fits(Displayed):
     def __iter__(self) -> Iterator[Fit]:
         return (self._fit_at(index) for index in range(len(self)))
 
+    @cached_property
+    def _find(self) -> Finder:
+        return Finder(self.groups)
+
+    def __contains__(self, group: object) -> bool:
+        return self._find(group) is not None
+
     def __getitem__(self, group: Any) -> Fit:
-        if group not in self.groups:
+        if (index := self._find(group)) is None:
             raise KeyError(f"No group {group!r}. {suggestion(group, list(map(str, self.groups)))}")
-        return self._fit_at(self.groups.index(group))
+        return self._fit_at(index)
 
     @double_precision
     def _fit_at(self, index: int) -> Fit:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlefit._base import Array
+from mlefit._base import EPSILON, Array
 from mlefit._blocks.rules import (
     INTERVAL,
     ROW_RULES,
@@ -28,9 +28,21 @@ from mlefit._blocks.rules import (
     starts,
     supported,
 )
-from mlefit._blocks.tails import Limit, just_below, limit_in, log_between, log_tail, require_tails
+from mlefit._blocks.tails import (
+    Limit,
+    at_point,
+    just_below,
+    limit_in,
+    log_mass_and_tail,
+    log_tail,
+    require_tails,
+)
 from mlefit._declare.model import Model, check_discreteness_known
 from mlefit._errors import ModelError
+
+_ROUNDING = 32 * EPSILON  # the relative distance within which an interval's ends are one number
+_SLIVER = 1e-5  # a share of its tail below which an interval's probability is mostly rounding
+_TAIL_ERROR = 1e-11  # the relative error that a computed tail may have
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,10 @@ class Censoring:
         """The closed interval of one row, or of whole columns."""
         y = xp.asarray(row[self.response], dtype=float)
         if self.upper is not None:
-            return y, xp.asarray(row[self.upper], dtype=float)
+            high = xp.asarray(row[self.upper], dtype=float)
+            same = xp.abs(high - y) <= _ROUNDING * xp.minimum(xp.abs(y), xp.abs(high))
+            value = xp.where(high == xp.floor(high), high, y)  # a count stays a whole number
+            return xp.where(same, value, y), xp.where(same, value, high)
         if self.event is not None:
             open_end = xp.where(
                 row[self.event] != 0, y, np.inf if self.side == "right" else -np.inf
@@ -120,8 +135,19 @@ def inside_censoring(model: Model, block: Callable[[Model], Model]) -> Model:
 def log_observed(model: Model, row: Row, low: Any, high: Any) -> jax.Array:
     """The log-density of an exact row, or the log-probability of any closed interval."""
     exact = low == high
-    inexact = log_between(model, needing(row, ~exact), just_below(model, low), high)
-    return jnp.where(exact, call(model, "log_density", needing(row, exact)), inexact)
+    mass, tail = log_mass_and_tail(model, needing(row, ~exact), just_below(model, low), high)
+    if model.discrete:
+        at = at_point(model, row, jnp.where(exact, low, 0))
+        return jnp.where(exact, call(model, "log_density", needing(at, exact)), mass)
+    # The difference of two nearly equal tails has few digits left, and width times density has
+    # them all. It is taken only if the two agree as far as the tails can tell.
+    share = jnp.exp(mass - tail)
+    narrow = (low < high) & (high - low < jnp.inf) & (share < _SLIVER)
+    width = jnp.where(narrow, high - low, 1.0)
+    middle = at_point(model, row, jnp.where(narrow, low + width / 2, low))
+    product = call(model, "log_density", needing(middle, exact | narrow)) + jnp.log(width)
+    agree = jnp.abs(jnp.exp(product - tail) - share) <= _TAIL_ERROR * (1 - tail)
+    return jnp.where(exact | (narrow & agree), product, mass)
 
 
 def _log_density(model: Model, how: Censoring, row: Row) -> jax.Array:

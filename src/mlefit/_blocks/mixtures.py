@@ -145,6 +145,7 @@ def _mix(groups: Groups) -> Model:
         designs=merged(*(model.designs for model in models)),
         response=models[0].response,
         discrete=models[0].discrete,
+        multivariate=all(model.multivariate for model in models),
         start=rule(mixture_starts, groups),
         support=rule(_support, groups) if any(model.support for model in models) else None,
         support_description=", or ".join(merged(model.support_description for model in models)),

@@ -9,8 +9,9 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._blocks.constraints import Contrasts, Copies, copies
-from mlefit._blocks.formulas import Formula, parse
+from mlefit._blocks.formulas.design import Formula, parse
 from mlefit._blocks.intervals import inside_censoring
+from mlefit._blocks.least_squares import least_squares
 from mlefit._blocks.naming import with_response
 from mlefit._blocks.rules import (
     EXACT,
@@ -32,8 +33,6 @@ from mlefit._declare.vectors import Simplex
 from mlefit._errors import ModelError, suggestion
 from mlefit.special._derivatives import as_float
 
-_MOST_ROWS = 50_000  # for least squares in a start
-
 
 @dataclass(frozen=True)
 class Predictor:
@@ -43,6 +42,7 @@ class Predictor:
     link: Constraint  # whose free coordinates are linear in the terms
     matrix: str
     offset: str | None
+    intercept: bool  # whether the matrix's first column is all ones
 
 
 Predictors = tuple[Predictor, ...]
@@ -74,13 +74,13 @@ def _regress(model: Model, formulas: dict[str, Formula]) -> Model:
     for name, formula in formulas.items():
         if built.intersection(parameters[name].shape):
             raise ModelError(f"{name!r} has a formula already. Give it one, with all the terms.")
-        if model.response in formula.variables:
+        if model.response in formula.inputs(()):
             raise ModelError(
                 f"The formula for {name!r} uses the response, {model.response!r}. Remove that "
                 "term; if the response is another column, name it after the model."
             )
         link, parameters[name] = _coefficients(name, parameters[name], formula)
-        links.append(Predictor(name, link, formula.matrix, formula.offset))
+        links.append(Predictor(name, link, formula.matrix, formula.offset, formula.intercept))
     predictors = tuple(links)
     columns = merged(model.columns, *(formula.outputs for formula in formulas.values()))
     check_names(parameters, columns, "regression")
@@ -185,19 +185,20 @@ def _constant(predictors: Predictors, start: Row, columns: Row) -> Row:
             free = (
                 np.log(value / value[0]) if isinstance(link, Simplex) else link.unconstrain(value)
             )
-        ones = np.ones(len(columns[predictor.matrix]))
-        coefficients = np.multiply.outer(free, _project(predictor, ones, columns))
+        coefficients = np.multiply.outer(free, _unit(predictor, columns))
         if predictor.offset:
             coefficients -= _project(predictor, columns[predictor.offset], columns)
         result[predictor.name] = coefficients
     return result
 
 
+def _unit(predictor: Predictor, columns: Row) -> Array:
+    """The coefficients that bring a predictor nearest to one in every row."""
+    count, width = columns[predictor.matrix].shape
+    return (
+        np.eye(1, width)[0] if predictor.intercept else _project(predictor, np.ones(count), columns)
+    )
+
+
 def _project(predictor: Predictor, target: Array, columns: Row) -> Array:
-    """Weighted least-squares coefficients."""
-    rows = slice(None, None, 1 + len(target) // _MOST_ROWS)
-    root = np.sqrt(columns.get("weights", np.ones(len(target)))[rows])
-    matrix = columns[predictor.matrix][rows] * root[:, None]
-    sizes = np.abs(matrix).max(axis=0)
-    sizes[sizes == 0] = 1
-    return np.linalg.lstsq(matrix / sizes, target[rows] * root)[0] / sizes
+    return least_squares(columns[predictor.matrix], target, columns.get("weights"))

@@ -8,8 +8,8 @@ with these notes from the blocks outside it, each None when it does not apply.
 - `_interval`: the ends of a censored row's interval, for membership probabilities.
 """
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._declare.model import Function, Model, call_by_name, checked_model
+from mlefit._declare.functions import Function, arguments_of
+from mlefit._declare.model import Model, call_by_name, checked_model
 from mlefit._errors import ModelError
 
 Row = dict[str, Any]
@@ -31,18 +32,25 @@ ROW_RULES = (
 
 def rule(function: Callable[..., Any], *bound: Any) -> Function:
     """A rule that is called by name, from `function(*bound, *positional, row)`."""
+    return partial(_by_name, function, bound)  # unlike a closure, this can be pickled
 
-    def by_name(
-        *first: Any, _exact: Any = None, _needed: Any = None, _interval: Any = None, **values: Any
-    ) -> Any:
-        return function(*bound, *first, values | dict(zip(NOTES, (_exact, _needed, _interval))))
 
-    return by_name
+def _by_name(
+    function: Function,
+    bound: tuple[Any, ...],
+    /,
+    *first: Any,
+    _exact: Any = None,
+    _needed: Any = None,
+    _interval: Any = None,
+    **values: Any,
+) -> Any:
+    return function(*bound, *first, values | dict(zip(NOTES, (_exact, _needed, _interval))))
 
 
 def is_block_rule(function: Function) -> bool:
     """Whether `rule` made this function."""
-    return NEEDED in inspect.signature(function).parameters
+    return NEEDED in arguments_of(function).names
 
 
 def names_of(model: Model) -> tuple[str, ...]:
@@ -54,7 +62,7 @@ def call(model: Model, name: str, row: Row, *first: Any) -> Any:
     """Call one of a model's rules with its own part of the row."""
     function = getattr(model, name)
     own = (*names_of(model), *(["weights"] if name == "start" else []))
-    notes = [note for note in NOTES if note in inspect.signature(function).parameters]
+    notes = [note for note in arguments_of(function).names if note in NOTES]
     values = {key: row[key] for key in (*own, *notes) if key in row}
     guard = name in ("log_density", "log_cdf", "log_survival") and row.get(NEEDED) is not None
     if guard and NEEDED not in notes:

@@ -103,16 +103,25 @@ def log_between(model: Model, row: Row, low: Real | None, high: Real | None) -> 
     """log P(low < Y <= high). None stands for an end that is open in every row."""
     if low is None or high is None:
         return log_tail(model, row, low if high is None else high, upper=high is None)
+    return log_mass_and_tail(model, row, low, high)[0]
+
+
+def log_mass_and_tail(model: Model, row: Row, low: Real, high: Real) -> tuple[jax.Array, jax.Array]:
+    """log P(low < Y <= high), and the log of the tail of which it was found as a part."""
     ends = jnp.stack([as_float(low), as_float(high)])
     below, above = jax.vmap(lambda end: both_tails(model, row, end))(ends)
-    mass = log_difference((below[0], above[0]), (below[1], above[1]))
-    return jnp.where(ends[0] >= ends[1], -jnp.inf, mass)
+    tails = (below[0], above[0]), (below[1], above[1])
+    return jnp.where(ends[0] >= ends[1], -jnp.inf, log_difference(*tails)), _smaller_side(*tails)[0]
 
 
 def log_difference(low: Tails, high: Tails) -> jax.Array:
     """The log-probability between two points, from both tails at each."""
-    # Subtract within the smaller tail, where the logs still tell the two ends apart.
-    from_left = low[0] < low[1]
-    whole, outside = jnp.where(from_left, high[0], low[1]), jnp.where(from_left, low[0], high[1])
+    whole, outside = _smaller_side(low, high)
     empty = whole <= outside
     return jnp.where(empty, -jnp.inf, whole + log1mexp(jnp.where(empty, -1.0, outside - whole)))
+
+
+def _smaller_side(low: Tails, high: Tails) -> tuple[jax.Array, jax.Array]:
+    """A tail with and without the interval: the smaller, whose logs still tell the ends apart."""
+    from_left = low[0] < low[1]
+    return jnp.where(from_left, high[0], low[1]), jnp.where(from_left, low[0], high[1])

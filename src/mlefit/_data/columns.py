@@ -1,27 +1,27 @@
-"""Read one column, from any container, into a private copy."""
+"""Copy, join and check the arrays that columns hold."""
 
-import decimal
 import gc
 import math
-import numbers
-import sys
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-import narwhals as nw
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mlefit._base import Array
-from mlefit._declare.model import Column
-from mlefit._errors import DataError
+from mlefit._data.sparse import Matrix, check_cells, is_sparse, rows_of_entries
+from mlefit._declare.designs import Column
 from mlefit._threads import on_all_cores
 
-_EXACT_INTEGERS = 2**53
-_COPIED_AT_ONCE = 2**21
-_NUMBER_TYPES = (numbers.Real, decimal.Decimal, np.bool_)
+_T = TypeVar("_T")
+
+EXACT_INTEGERS = 2**53  # floats hold every whole number below this
+_WORTH_SHARING = 2**21  # cells, among the cores
+_FITS_IN_CACHE = 2**17  # cells
+_FEWEST_ROWS = 1024  # in a block, so that its work outweighs its calls
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any = float) -> Array:
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = float) -> Array:
     """An unfilled array on a 64-byte boundary, which JAX can use without copying it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(size + 64, dtype=np.uint8)
@@ -29,139 +29,71 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any = float) -> Array:
     return buffer[offset : offset + size].view(dtype).reshape(shape)
 
 
+def in_blocks(shape: tuple[int, ...], run: Callable[[slice], _T]) -> list[_T]:
+    """The results for blocks of rows that fit the cache, on all cores if there are many."""
+    step = max(_FITS_IN_CACHE // max(math.prod(shape[1:]), 1), _FEWEST_ROWS)
+    blocks = [slice(start, start + step) for start in range(0, shape[0], step)]
+    if math.prod(shape) < _WORTH_SHARING:
+        return [run(block) for block in blocks]
+    # Neighbouring blocks go to one core, since they share pages of memory.
+    share = -(-len(blocks) // 8)
+    runs = [blocks[start : start + share] for start in range(0, len(blocks), share)]
+    return [one for some in on_all_cores(lambda own: list(map(run, own)), runs) for one in some]
+
+
 def aligned_copy(values: Array) -> Array:
     """A float64 copy on a 64-byte boundary."""
-    if values.size < _COPIED_AT_ONCE:
+    if values.size < _WORTH_SHARING:
         copy = aligned_empty(values.shape)
         copy[...] = values
         return copy
     gc.collect(0)  # JAX lets go of an earlier fit's copy only when the collector next runs
     copy = aligned_empty(values.shape)
-    parts = [slice(*ends) for ends in pairwise(np.linspace(0, len(copy), 9).astype(int))]
-    on_all_cores(lambda rows: np.copyto(copy[rows], values[rows]), parts)
+    in_blocks(values.shape, lambda rows: np.copyto(copy[rows], values[rows]))
     return copy
 
 
-def read_column(name: str, source: Any, dates_as_text: bool = False) -> Column:
-    """Numbers become float64, with NaN where missing; text stays text, with None."""
-    if not isinstance(source, np.ndarray | list):
-        if hasattr(source, "__dask_graph__"):
-            raise DataError(f"This needs column {name!r} in memory. Call .compute() on it first.")
-        wrapped = nw.from_native(source, allow_series=True, pass_through=True)
-        if isinstance(wrapped, nw.DataFrame):
-            return _read_frame(name, wrapped)
-        if isinstance(wrapped, nw.Series):
-            return _read_series(name, wrapped, dates_as_text)
-        if hasattr(source, "toarray"):
-            raise DataError(f"Column {name!r} is a sparse matrix. Pass {name}.toarray().")
-    if isinstance(source, np.ma.MaskedArray):
-        hidden = np.ma.getmaskarray(source)
-        column = read_column(name, source.data, dates_as_text)
-        values = column.values if column.kind == "text" else aligned_copy(column.values)
-        values[hidden] = None if column.kind == "text" else np.nan
-        return Column(values, column.kind)
-    try:
-        values = np.asarray(source)
-    except ValueError as error:
-        raise DataError(
-            f"The rows of column {name!r} differ in length. Give them all one shape."
-        ) from error
-    if values.dtype.kind in "US" and not isinstance(source, np.ndarray):
-        values = np.asarray(source, dtype=object)  # NumPy turns NaN beside text into "nan"
-    return _read_array(name, values, dates_as_text)
+def side_by_side(vectors: Sequence[Array], length: int) -> Array:
+    """A float64 matrix with these columns."""
+    matrix = aligned_empty((length, len(vectors)))
+
+    def fill(rows: slice) -> None:
+        for index, vector in enumerate(vectors):
+            matrix[rows, index] = vector[rows]
+
+    in_blocks(matrix.shape, fill)
+    return matrix
 
 
-def _read_array(name: str, values: Array, dates_as_text: bool) -> Column:
-    kind = values.dtype.kind
-    if (
-        kind in "iu"
-        and values.size
-        and max(int(values.max()), -int(values.min())) > _EXACT_INTEGERS
-    ):
-        if values.max() > np.iinfo(np.int64).max:
-            raise DataError(f"Column {name!r} has integers beyond 64 bits. Convert it to float.")
-        return Column(values.astype(np.int64))
-    if kind in "biuf" or values.dtype.name == "bfloat16":
-        return Column(aligned_copy(values), "boolean" if kind == "b" else "number")
-    if kind in "UST":
-        return Column(np.array(values.astype(str).tolist(), dtype=object), "text")
-    if kind in "mM" and dates_as_text:
-        return Column(np.where(np.isnat(values), None, values.astype(str)), "text")  # type: ignore[call-overload]
-    if kind == "O":
-        return _read_objects(name, values, dates_as_text)
-    raise _unusable(name, str(values.dtype))
+def densified(what: str, values: Matrix) -> Array:
+    """A matrix as an ordinary array, unless that would be too large."""
+    if not is_sparse(values):
+        return values
+    check_cells(what, values.shape)
+    return values.toarray(out=aligned_empty(values.shape))  # type: ignore[union-attr]
 
 
-def _unusable(name: str, held: str) -> DataError:
-    return DataError(
-        f"Column {name!r} holds {held} values. Convert it to real numbers; give dates and "
-        "durations as a count of days or seconds."
-    )
+def as_floats(column: Column) -> Array:
+    """The numbers of a column as floats, with NaN where missing."""
+    if column.values.dtype == float:
+        return column.values
+    floats = aligned_copy(column.values.astype(float))
+    if column.gaps is not None:
+        floats[column.gaps] = np.nan
+    return floats
 
 
-def _is_missing(item: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    if item is None or item is np.ma.masked or (pandas and item is pandas.NA):
-        return True
-    return bool(np.ndim(item) == 0 and item != item)
+def own_floats(column: Column) -> Array:
+    """The same, in memory that the user cannot change."""
+    return aligned_copy(column.values) if column.borrowed else as_floats(column)
 
 
-def _read_objects(name: str, values: Array, dates_as_text: bool) -> Column:
-    items = [None if _is_missing(item) else item for item in values.flat]
-    present = [item for item in items if item is not None]
-    if all(isinstance(item, _NUMBER_TYPES) for item in present):
-        boolean = present and all(isinstance(item, bool | np.bool_) for item in present)
-        floats = np.array([np.nan if item is None else float(item) for item in items])
-        return Column(floats.reshape(values.shape), "boolean" if boolean else "number")
-    if values.ndim == 1 and isinstance(present[0], list | np.ndarray):
-        gap = np.full(np.shape(present[0]), np.nan)
-        return read_column(name, [gap if item is None else item for item in items])
-    for item in present:
-        if not dates_as_text and not isinstance(item, (str, *_NUMBER_TYPES)):
-            raise _unusable(name, type(item).__name__)
-    text = np.array([None if item is None else str(item) for item in items], dtype=object)
-    return Column(text.reshape(values.shape), "text")
-
-
-def _read_series(name: str, series: nw.Series[Any], dates_as_text: bool) -> Column:
-    dtype = series.dtype
-    if dtype.is_integer() and not series.null_count():
-        return _read_array(name, series.to_numpy(), dates_as_text)
-    if dtype.is_numeric() or dtype == nw.Boolean:
-        values = aligned_copy(series.cast(nw.Float64).to_numpy())
-        return Column(values, "boolean" if dtype == nw.Boolean else "number")
-    if dtype.is_temporal() and not dates_as_text:
-        raise _unusable(name, str(dtype))
-    items = np.fromiter(series.to_list(), dtype=object, count=len(series))
-    if dtype not in (nw.Categorical, nw.Enum):
-        return _read_objects(name, items, dates_as_text)
-    text = np.array([None if _is_missing(item) else str(item) for item in items], dtype=object)
-    # Only pandas' categoricals and polars' enums give their levels an order of their own.
-    levels = dtype.categories if isinstance(dtype, nw.Enum) else None
-    if series.implementation.is_pandas_like():
-        levels = series.to_native().cat.categories
-    return Column(text, "text", None if levels is None else tuple(map(str, levels)))
-
-
-def _read_frame(name: str, frame: nw.DataFrame[Any]) -> Column:
-    values = aligned_copy(np.broadcast_to(0.0, frame.shape))
-    for index, series in enumerate(frame.iter_columns()):
-        column = _read_series(f"{name}[{series.name}]", series, dates_as_text=False)
-        if column.kind == "text":
-            raise DataError(
-                f"Column {series.name!r} of {name!r} holds text or categories, such as "
-                f"{column.values[0]!r}. Code it as numbers, or use a formula with ml.regression."
-            )
-        values[:, index] = column.values
-    return Column(values, labels=tuple(str(label) for label in frame.columns))
-
-
-def missing_rows(column: Column) -> Array:
-    """The positions of rows with a missing entry."""
-    values = column.values
-    if column.kind == "text":
-        return rows_where(np.equal(values, None))  # type: ignore[call-overload]
-    return rows_where(np.isnan(values))
+def surely_finite(values: Matrix) -> bool:
+    """True if all is finite, at the cost of one pass and no copy. A sum's overflow gives False."""
+    entries = np.asarray(values.data if is_sparse(values) else values)
+    if entries.size < _WORTH_SHARING:
+        return math.isfinite(entries.sum())
+    return math.isfinite(sum(in_blocks(entries.shape, lambda rows: entries[rows].sum())))
 
 
 def rows_where(mask: Array) -> Array:
@@ -169,17 +101,15 @@ def rows_where(mask: Array) -> Array:
     return np.flatnonzero(mask.any(axis=tuple(range(1, mask.ndim))))
 
 
-def encode(column: Column) -> tuple[Array, tuple[Any, ...]]:
-    """Codes from zero, and the levels that occur: in a categorical's own order, else sorted."""
-    values = column.values.astype(str) if column.kind == "text" else column.values
-    found, codes = np.unique(values, return_inverse=True)
-    levels = found.tolist()
-    if column.kind == "boolean":
-        levels = [bool(level) for level in levels]
-    elif column.kind == "number" and (found == np.round(found)).all():
-        levels = [int(level) for level in levels]
-    elif column.labels:
-        rank = {label: position for position, label in enumerate(column.labels)}
-        order = np.argsort([rank[level] for level in levels])
-        codes, levels = np.argsort(order)[codes], [levels[i] for i in order]
-    return codes, tuple(levels)
+def rows_with(test: Callable[[Array], Array], values: Matrix) -> Array:
+    """The positions of rows in which some entry passes a test that zero fails."""
+    if is_sparse(values):
+        return np.unique(rows_of_entries(values)[test(np.asarray(values.data))])
+    return rows_where(test(values))
+
+
+def missing_rows(column: Column) -> Array:
+    """The positions of rows with a missing entry."""
+    if column.values.dtype == float:
+        return rows_with(np.isnan, column.values)
+    return np.zeros(0, dtype=int) if column.gaps is None else rows_where(column.gaps)

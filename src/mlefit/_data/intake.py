@@ -1,17 +1,34 @@
 """Turn a user's data into a table, and refuse what cannot be used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._data.columns import aligned_copy, encode, missing_rows, read_column, rows_where
+from mlefit._data.columns import (
+    aligned_copy,
+    as_floats,
+    densified,
+    missing_rows,
+    own_floats,
+    rows_where,
+)
+from mlefit._data.containers import read_column
+from mlefit._data.gaps import complete_rows
+from mlefit._data.levels import encode, recode
 from mlefit._data.selection import GROUPS, WEIGHTS, check_indexes, equal_lengths, select, unstack
+from mlefit._data.sparse import same_values
 from mlefit._data.table import Table
-from mlefit._declare.model import Column, Model, call_by_name
+from mlefit._data.text import check_text, first_non_number
+from mlefit._declare.designs import Column, Rows, TextUse
+from mlefit._declare.model import Model, call_by_name
 from mlefit._errors import DataError, ModelError, listing
+
+Labels = Mapping[str, tuple[str, ...]]
+
+_CHANGED = "The data have changed since the fit. Pass cluster= to a new ml.fit."
 
 
 def read_table(
@@ -25,197 +42,180 @@ def read_table(
     stacked: bool = False,
     place: str = "",
     allow_empty: bool = False,
-    levels: Mapping[str, tuple[str, ...]] | None = None,
+    levels: Labels | None = None,
 ) -> tuple[Model, Table]:
     """Check and copy the data. The model comes back with the designs it learnt from them.
 
     `groups` labels clusters or data sets. With `stacked`, the first axis runs over data sets.
-    `levels` says how text columns were coded in earlier data.
+    `levels` has the labels of an earlier table, whose coding these data are to follow.
     """
     if missing not in ("raise", "drop"):
         raise ModelError(f'missing must be "raise" or "drop"; got {missing!r}.')
     if weights is not None and sampling_weights is not None:
         raise ModelError("Give either weights or sampling_weights: their product, if need be.")
-    sampling = sampling_weights is not None
+    sampling, levels = sampling_weights is not None, levels or {}
     extras = {WEIGHTS: sampling_weights if sampling else weights, GROUPS: groups}
     if model.joint and extras[WEIGHTS] is not None:
         raise ModelError(
             "A joint model's rows are not independent, so they cannot be weighted. "
             "Pass the weights as a column and use them in the model."
         )
-    sources, titles = select(model, data, extras)
-    check_indexes(sources, titles)
-    columns = {k: read_column(titles[k], v, dates_as_text=k == GROUPS) for k, v in sources.items()}
+    columns, titles = _read_columns(model, data, extras, levels)
     stacked_length = 0
     if stacked:
         columns, stacked_length = unstack(columns)
     columns = equal_lengths(columns, titles, allow_empty)
     table = Table({}, sampling=sampling, place=place, source=data, stacked_length=stacked_length)
+    _check_texts(model, columns, titles, table, levels)
+    if WEIGHTS in columns:
+        columns[WEIGHTS] = Column(_weights(titles[WEIGHTS], columns[WEIGHTS], table))
     if GROUPS in columns:
         table = _with_groups(table, columns[GROUPS], titles[GROUPS])
     elif stacked:
-        count = len(next(iter(columns.values())).values) // stacked_length
+        count = len(next(iter(columns.values()))) // stacked_length
         codes = np.arange(count).repeat(stacked_length)
         table = replace(table, groups=codes, group_levels=tuple(range(count)))
 
-    keep, dropped = _complete_rows(model, columns, titles, table, missing)
+    keep, dropped = complete_rows(model, columns, titles, table.name_rows, missing)
     if keep is not None:
         if not len(keep) and not allow_empty:
             raise DataError("No rows are left: each has a missing value or a weight of zero.")
-        columns = {k: replace(c, values=c.values[keep]) for k, c in columns.items()}
+        columns = {key: column.take(keep) for key, column in columns.items()}
     table = replace(
         table,
-        weights=columns.pop(WEIGHTS).values if WEIGHTS in columns else None,
+        weights=columns[WEIGHTS].values if WEIGHTS in columns else None,
         groups=table.groups if keep is None or table.groups is None else table.groups[keep],
         positions=keep,
         dropped=dropped,
     )
-    if model.designs:
-        model = model.replace(designs=tuple(design.learn(columns) for design in model.designs))
-        columns |= _build(model, columns, table)
-    wanted = [name for name in model.columns + model.optional_columns if name in columns]
-    table = _with_numbers(model, table, {name: columns[name] for name in wanted}, levels or {})
+    model, table = _with_columns(model, table, columns, levels)
     check_support(model, table)
     return model, table
 
 
 def regroup(model: Model, table: Table, groups: Any) -> Table:
     """A table with cluster labels, from a column name or an array with one per original row."""
-    _, fresh = read_table(model, table.source, groups=groups, missing="drop", levels=table.labels)
-    wanted, found = table.original_rows, fresh.original_rows
-    at = np.searchsorted(found, wanted).clip(max=len(found) - 1)
-    if len(lost := np.flatnonzero(found[at] != wanted)):
+    columns, titles = _read_columns(model, table.source, {GROUPS: groups}, table.labels)
+    columns, rows = equal_lengths(columns, titles, allow_empty=False), table.original_rows
+    if rows.max() >= len(columns[GROUPS]):
+        raise DataError(_CHANGED)
+    check_text(titles[GROUPS], columns[GROUPS], TextUse.LABELS, Table({}).name_rows)
+    columns = {key: column.take(rows) for key, column in columns.items()}
+    labels = columns.pop(GROUPS)
+    if len(lost := missing_rows(labels)):
         raise DataError(
             f"The cluster label is missing in {table.name_rows(lost)}. Fill it in, or pass "
             'cluster= to ml.fit with missing="drop".'
         )
-    if not all(np.array_equal(fresh.columns[k][at], v) for k, v in table.columns.items()):
-        raise DataError("The data have changed since the fit. Pass cluster= to a new ml.fit.")
-    assert fresh.groups is not None
-    return replace(table, groups=fresh.groups[at], group_levels=fresh.group_levels)
+    if any(len(missing_rows(column)) for column in columns.values()):
+        raise DataError(_CHANGED)
+    fresh = _with_columns(model, table, columns, table.labels)[1].columns
+    if not all(name in fresh and same_values(fresh[name], v) for name, v in table.columns.items()):
+        raise DataError(_CHANGED)
+    return _with_groups(table, labels, titles[GROUPS])
 
 
-def _with_groups(table: Table, column: Column, title: str) -> Table:
-    """Code groups before rows are dropped, so that a group which loses them all is still seen."""
-    present = np.ones(len(column.values), dtype=bool)
-    present[missing_rows(column)] = False
-    if column.kind == "number" and np.isinf(column.values).any():
-        raise DataError(f"{title!r} has infinite labels. Give each group a finite number.")
-    codes = np.full(len(present), -1)
-    codes[present], levels = encode(replace(column, values=column.values[present]))
-    return replace(table, groups=codes, group_levels=levels)
+def _read_columns(
+    model: Model, data: Any, extras: Mapping[str, Any], levels: Labels
+) -> tuple[dict[str, Column], dict[str, str]]:
+    sources, titles = select(model, data, extras, levels.get(model.response))
+    check_indexes(sources, titles)
+    return {k: read_column(titles[k], v, labelling=k == GROUPS) for k, v in sources.items()}, titles
 
 
-def _complete_rows(
+def _shaping(model: Model) -> set[int | str]:
+    return {length for constraint in model.parameters.values() for length in constraint.shape}
+
+
+def _check_texts(
     model: Model,
     columns: Mapping[str, Column],
     titles: Mapping[str, str],
     table: Table,
-    missing: str,
-) -> tuple[Array | None, int]:
-    """The positions of the rows to use (None for all), and how many had missing values."""
-    unwanted: list[Array] = []
+    levels: Labels,
+) -> None:
+    """This comes before rows are dropped, as a dropped row may hold the only "NA"."""
+    uses = dict.fromkeys((_shaping(model) - set(levels)) | {GROUPS}, TextUse.LABELS)
+    for design in model.designs:
+        for name, use in design.inputs(columns).items():
+            uses[name] = max(use, uses.get(name, use))
     for key, column in columns.items():
-        # One pass and no temporary array in the usual case, where all is finite.
-        if column.kind != "text" and np.isfinite(column.values.sum()):
-            continue
-        if len(rows := missing_rows(column)):
-            if missing == "raise" or model.joint:
-                remedy = "A joint model cannot skip rows: fill them in, or model the gaps."
-                if not model.joint:
-                    remedy = 'Fill them in, or pass missing="drop" to leave such rows out.'
-                raise DataError(
-                    f"Column {titles[key]!r} has missing values in {table.name_rows(rows)}. "
-                    + remedy
-                )
-            unwanted.append(rows)
-        if column.kind != "text" and key not in model.infinite_columns:
-            infinite = rows_where(np.isinf(column.values))
-            if len(infinite) and missing == "raise":
-                raise DataError(
-                    f"Column {titles[key]!r} is infinite in {table.name_rows(infinite)}. Correct "
-                    'those rows, or pass missing="drop" to leave them out. If the density '
-                    f"expects it, use model.replace(infinite_columns=({titles[key]!r},))."
-                )
-            unwanted.append(infinite)
-    dropped = len(np.unique(np.concatenate(unwanted))) if unwanted else 0
-    if dropped and model.joint:
-        raise DataError("A joint model cannot skip rows, and some are infinite. Correct them.")
-    if WEIGHTS in columns:
-        _check_weights(columns[WEIGHTS], titles[WEIGHTS], table)
-        unwanted.append(np.flatnonzero(columns[WEIGHTS].values == 0))
-    if not any(len(rows) for rows in unwanted):
-        return None, 0
-    length = len(next(iter(columns.values())).values)
-    return np.delete(np.arange(length), np.concatenate(unwanted)), dropped
+        check_text(titles[key], column, uses.get(key, TextUse.AS_WRITTEN), table.name_rows)
 
 
-def _check_weights(column: Column, title: str, table: Table) -> None:
-    if column.kind == "text" and len(column.values):
+def _weights(title: str, column: Column, table: Table) -> Array:
+    if column.kind == "category" and column.levels and len(column):
         raise _text_error(title, column, table)
-    if len(rows := np.flatnonzero(column.values < 0)):
-        raise DataError(
-            f"{title!r} is negative in {table.name_rows(rows)}. Weights must be zero or more."
-        )
+    return own_floats(column)
 
 
-def _build(model: Model, columns: Mapping[str, Column], table: Table) -> dict[str, Column]:
-    built = {k: c for design in model.designs for k, c in design.build(columns).items()}
-    for name, column in built.items():
-        faults = ~np.isfinite(column.values)
-        if faults.any() and (name not in model.infinite_columns or np.isnan(column.values).any()):
-            terms = np.array(column.labels)[faults.any(axis=0)] if column.labels else [name]
-            raise DataError(
-                f"The formula term {listing(terms)} is not finite in "
-                f"{table.name_rows(rows_where(faults))}. Correct those rows, or the formula."
-            )
-    return built
+def _with_groups(table: Table, column: Column, title: str) -> Table:
+    """Code groups before rows are dropped, so that a group which loses them all is still seen."""
+    if column.values.dtype == float and np.isinf(column.values).any():
+        raise DataError(f"{title!r} has infinite labels. Give each group a finite number.")
+    if not len(absent := missing_rows(column)):
+        codes, levels = encode(title, column)
+    else:
+        codes, present = np.full(len(column), -1), np.delete(np.arange(len(column)), absent)
+        codes[present], levels = encode(title, column.take(present))
+    return replace(table, groups=codes, group_levels=levels)
 
 
-def _with_numbers(
-    model: Model,
-    table: Table,
-    columns: Mapping[str, Column],
-    levels: Mapping[str, tuple[str, ...]],
-) -> Table:
-    """Add the columns, coding text where a parameter's shape asks for one entry per level."""
-    shaping = {length for constraint in model.parameters.values() for length in constraint.shape}
+def _with_columns(
+    model: Model, table: Table, columns: Mapping[str, Column], levels: Labels
+) -> tuple[Model, Table]:
+    """Add the model's columns as numbers, with those that its designs build from complete rows."""
+    if model.designs:
+        count = len(next(iter(columns.values()))) if columns else 1
+        frequencies = None if table.sampling else table.weights
+        rows = Rows(count, frequencies, table.name_rows, frozenset(model.infinite_columns))
+        designs, outputs = zip(*(design.build(columns, rows) for design in model.designs))
+        model = model.replace(designs=designs)
+        columns = {name: c for some in (columns, *outputs) for name, c in some.items()}
     values, labels = {}, {}
-    for name, column in columns.items():
-        values[name] = column.values
-        if column.kind == "text" and len(column.values):
-            if name not in shaping or column.values.ndim != 1:
-                raise _text_error(name, column, table)
-            codes, found = encode(column)
-            labels[name] = levels.get(name, found)
-            values[name] = aligned_copy(_positions(name, found, labels[name])[codes])
-        elif column.labels:
-            labels[name] = column.labels
-    booleans = frozenset(name for name, column in columns.items() if column.kind == "boolean")
-    return replace(table, columns=values, labels=labels, booleans=booleans)
+    for name in model.columns + model.optional_columns:
+        if (column := columns.get(name)) is None:
+            continue
+        if column.kind != "category" or not len(column):
+            values[name] = _numbers(model, name, column)
+            if column.labels:
+                labels[name] = column.labels
+        elif name not in _shaping(model) or column.values.ndim != 1:
+            raise _text_error(name, column, table)
+        elif name in levels:
+            values[name] = aligned_copy(recode(name, column, levels[name]))
+            labels[name] = levels[name]
+        else:
+            codes, found = encode(name, column)
+            values[name], labels[name] = aligned_copy(codes), tuple(map(str, found))
+    booleans = frozenset(name for name in values if columns[name].kind == "boolean")
+    return model, replace(table, columns=values, labels=labels, booleans=booleans)
 
 
-def _positions(name: str, found: Sequence[str], known: Sequence[str]) -> Array:
-    position = {level: index for index, level in enumerate(known)}
-    if unseen := [level for level in found if level not in position]:
+def _numbers(model: Model, name: str, column: Column) -> Array:
+    values = column.values
+    if values.dtype == float:
+        values = own_floats(column)
+        whole_columns = model.joint or name == model.response
+        return densified(f"Column {name!r}", values) if whole_columns else values
+    if values.dtype == np.int64 and column.kind == "number":
+        return values
+    floats = as_floats(column)
+    if len(np.unique(floats)) < len(np.unique(values)):
         raise DataError(
-            f"Column {name!r} has levels that the fit never saw: {listing(unseen)}. "
-            f"Use only {listing(known)}."
+            f"Column {name!r} has integers beyond 64 bits, which a density cannot tell apart. "
+            "Convert it to float, or to text if it holds identifiers."
         )
-    return np.array([position[level] for level in found])
+    return floats
 
 
 def _text_error(name: str, column: Column, table: Table) -> DataError:
-    text = column.values.reshape(len(column.values), -1)
-
-    def is_number(item: Any) -> bool:
-        return (item or "0").strip().lstrip("+-").replace(".", "", 1).isdigit()
-
-    row, entry = next((at for at in np.ndindex(text.shape) if not is_number(text[at])), (0, 0))
+    value, row = first_non_number(column)
     return DataError(
-        f"Column {name!r} holds text or categories, such as {text[row, entry]!r} in "
-        f"{table.name_rows(np.array([row]))}. Convert it to numbers. For categories, declare one "
-        f"entry per level with ml.real({name!r}), or use a formula with ml.regression."
+        f"Column {name!r} holds text or categories, such as {value!r} in "
+        f"{table.name_rows(np.array([row]))}. Convert it to numbers, or tell the file's reader "
+        "how gaps and decimals are written. For categories, declare one entry per level with "
+        f"ml.real({name!r}), or use a formula with ml.regression."
     )
 
 

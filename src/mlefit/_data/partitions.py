@@ -1,14 +1,19 @@
 """Cut Dask collections into partitions that each read like data in memory."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from mlefit._data.selection import check_optional_columns
 from mlefit._declare.model import Model
 from mlefit._errors import DataError, ModelError, listing
 
 EXTRAS = ("weights", "sampling_weights", "groups")
+
+# Tasks that leave a partition's rows in the order in which they happened to arrive.
+_SHUFFLE = re.compile(r"disk.?shuffle|shuffle.?p2p|p2p.?shuffle|hash.?join")
 
 
 def is_lazy(data: Any) -> bool:
@@ -27,21 +32,35 @@ def split(model: Model, data: Any, reading: Mapping[str, Any]) -> tuple[list[Any
     wanted = {*model.columns, *model.optional_columns}
     wanted.update(reading[key] for key in EXTRAS if isinstance(reading.get(key), str))
     reading |= {name.strip("<>"): name for name in arrays}
-    if hasattr(data, "columns"):
-        # Selecting first lets Dask skip the other columns when it reads files.
-        present = [name for name in data.columns if name in wanted]
-        if not arrays:
-            return _pieces(data[present] if wanted <= set(present) else data), reading
-        data = {name: data[name] for name in present}
-    elif not isinstance(data, Mapping):
-        data = {model.columns[0]: data}
-    columns = {name: data[name] for name in data if name in wanted} or dict(data)
-    return _aligned(columns | arrays), reading
+    is_frame = hasattr(data, "divisions") and data.ndim == 2
+    if not (is_frame or isinstance(data, Mapping)):
+        return _aligned({model.columns[0]: data} | arrays), reading
+    names = list(data.columns if is_frame else data)
+    check_optional_columns(model, [name for name in names if isinstance(name, str)], wanted)
+    # Selecting first lets Dask skip the other columns when it reads files.
+    present = [name for name in names if name in wanted]
+    if model.multivariate or not wanted - {*model.optional_columns} <= {*present}:
+        present = names  # as variables of the response, or to be offered in a message
+    if is_frame and not arrays:
+        return _pieces(data[present].simplify()), reading
+    return _aligned({name: data[name] for name in present} | arrays), reading
 
 
 def _pieces(frame: Any) -> list[Any]:
     """The user's own partitions. Dask's full optimiser would merge them, the more the narrower."""
-    return frame.simplify().to_delayed(optimize_graph=False)
+    return frame.to_delayed(optimize_graph=False)
+
+
+def _shuffles(pieces: list[Any]) -> frozenset[str]:
+    """The names of the shuffles that pieces come out of."""
+    names = {key[0] if isinstance(key, tuple) else key for key in getattr(pieces[0], "dask", ())}
+    return frozenset(name for name in names if _SHUFFLE.search(str(name)))
+
+
+def _column_pieces(column: Any) -> list[Any]:
+    """Simplifying would give each selection from a shuffled frame a shuffle of its own."""
+    pieces = _pieces(column)
+    return pieces if _shuffles(pieces) else _pieces(column.simplify())
 
 
 def _check_model(model: Model) -> None:
@@ -67,7 +86,7 @@ def _aligned(columns: Mapping[str, Any]) -> list[Any]:
     pieces = {}
     for name, column in columns.items():
         if hasattr(column, "divisions"):
-            pieces[name] = _pieces(column)
+            pieces[name] = _column_pieces(column)
         elif np.ndim(column) == 0:
             pieces[name] = [column] * count
         else:
@@ -81,5 +100,13 @@ def _aligned(columns: Mapping[str, Any]) -> list[Any]:
         raise DataError(
             f"The columns differ in length or in their number of partitions: {found}. "
             "Take them all from one Dask DataFrame, or from arrays of one length."
+        )
+    origins = {name: _shuffles(parts) for name, parts in pieces.items() if is_lazy(parts[0])}
+    if len(set(origins.values())) > 1:
+        raise DataError(
+            f"The columns {listing(name.strip('<>') for name in origins)} do not come out of one "
+            "Dask shuffle, such as a merge or a sort, so their rows may not belong together. "
+            "Select them all from one Dask DataFrame, without converting them to arrays, or "
+            "call .persist() on it first."
         )
     return [dict(zip(pieces, parts)) for parts in zip(*pieces.values())]

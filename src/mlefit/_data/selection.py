@@ -1,13 +1,19 @@
 """Find a model's columns in the user's data, and line their rows up."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from mlefit._declare.model import Column, Model
+from mlefit._base import Array
+from mlefit._data.columns import densified
+from mlefit._data.containers import read_column
+from mlefit._data.text import folded
+from mlefit._declare.designs import Column
+from mlefit._declare.model import Model
 from mlefit._errors import DataError, listing, suggestion
 
 WEIGHTS, GROUPS = "<weights>", "<groups>"
@@ -22,6 +28,9 @@ def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
         return (list(fields), data.__getitem__) if fields else None  # type: ignore[return-value]
     if hasattr(data, "__dask_graph__"):
         raise DataError("This needs the rows in memory. Call .compute() first.")
+    if nw.dependencies.is_pandas_dataframe(data) and data.columns.is_unique:
+        own = {str(name): name for name in data.columns.tolist()}  # quicker than narwhals
+        return list(own), lambda name: data[own[name]]
     try:
         frame = nw.from_native(data, pass_through=True)
     except nw.exceptions.DuplicateError as error:
@@ -34,9 +43,12 @@ def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
 
 
 def select(
-    model: Model, data: Any, extras: Mapping[str, Any]
+    model: Model, data: Any, extras: Mapping[str, Any], variables: Sequence[str] | None = None
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The source of each needed column, and what to call it in a message."""
+    """The source of each needed column, and what to call it in a message.
+
+    `variables` are those that made up a multivariate response in earlier data.
+    """
     built = {name for design in model.designs for name in design.outputs}
     names = [name for name in model.columns if name not in built]
     named = lookup(data)
@@ -52,22 +64,58 @@ def select(
     names += [name for design in model.designs for name in design.inputs(available)]
     titles = {name: name for name in names}
     titles |= {key: value for key, value in extras.items() if isinstance(value, str)}
-    for name in titles.values():
-        if name not in available:
+    check_optional_columns(model, available, titles.values())
+    sources = {}
+    if model.multivariate and model.response in titles:
+        others = {title for key, title in titles.items() if key != model.response}
+        # Beside a formula, the columns that are left over are seldom all responses.
+        unused = [] if model.designs else [name for name in available if name not in others]
+        sources = _response_variables(model.response, variables or unused, available, get)
+    for key, name in titles.items():
+        if key not in sources and name not in available:
             parameter = " If it is a parameter, declare it." if name in model.columns else ""
             raise DataError(
                 f"The data have no column {name!r}. {suggestion(name, available)}{parameter}"
             )
-    sources = {key: get(name) for key, name in titles.items()}
+    sources = {key: sources.get(key) or get(name) for key, name in titles.items()}
     for key, value in extras.items():
         if value is not None and key not in sources:
             sources[key], titles[key] = value, key.strip("<>")
     return sources, titles
 
 
+def check_optional_columns(model: Model, available: Collection[str], used: Collection[str]) -> None:
+    """Refuse to fall back on a default when the data have the column, spelled another way."""
+    absent = {folded(name): name for name in model.optional_columns if name not in available}
+    for name in available if absent else ():
+        if name not in used and (meant := absent.get(folded(name))):
+            raise DataError(
+                f"{model.name} takes an optional column {meant!r}, and the data have {name!r}. "
+                f"Rename it to {meant!r} to use it, or leave it out to use the default."
+            )
+
+
+def _response_variables(
+    response: str, names: Sequence[str], available: Collection[str], get: Callable[[str], Any]
+) -> dict[str, Any]:
+    """The response as a table of variables, unless a column of its own name holds vectors."""
+    if not names or list(names) == [response] or not all(name in available for name in names):
+        return {}
+    if response in available:
+        own = get(response)
+        if len(getattr(own, "shape", ())) > 1 or read_column(response, own).values.ndim > 1:
+            return {}
+    return {response: {name: get(name) for name in names}}
+
+
 def check_indexes(sources: Mapping[str, Any], titles: Mapping[str, str]) -> None:
+    """Refuse pandas objects that pandas itself would not pair by position."""
+    parts = [(titles[key], source) for key, source in sources.items()]
+    parts += [
+        part for source in sources.values() if type(source) is dict for part in source.items()
+    ]
     pandas = (nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe)
-    indexes = [(titles[k], v.index) for k, v in sources.items() if any(f(v) for f in pandas)]
+    indexes = [(name, part.index) for name, part in parts if any(f(part) for f in pandas)]
     for name, index in indexes[1:]:
         if len(index) == len(indexes[0][1]) and not index.equals(indexes[0][1]):
             raise DataError(
@@ -85,9 +133,9 @@ def unstack(columns: Mapping[str, Column]) -> tuple[dict[str, Column], int]:
             "fit_many needs data sets stacked along the first axis, as in shape (data sets, "
             "rows), or by= to name each row's group."
         )
-    flat = {}
-    for name, column in columns.items():
-        values = column.values
+
+    def flattened(name: str, values: Array) -> Array:
+        values = densified(f"Column {name!r}", values)
         if values.shape in ((), shape[1:]):
             values = np.broadcast_to(values, shape).copy()
         if values.shape[:2] != shape:
@@ -95,15 +143,17 @@ def unstack(columns: Mapping[str, Column]) -> tuple[dict[str, Column], int]:
                 f"Column {name!r} has shape {values.shape}, but the data are {shape[0]} data "
                 f"sets of {shape[1]} rows. Stack it to start with {shape}."
             )
-        values = values.reshape(shape[0] * shape[1], *values.shape[2:])
-        flat[name] = Column(values, column.kind)
-    return flat, shape[1]
+        return values.reshape(shape[0] * shape[1], *values.shape[2:])
+
+    flat = {name: c.rearranged(partial(flattened, name)) for name, c in columns.items()}
+    return {name: replace(column, labels=None) for name, column in flat.items()}, shape[1]
 
 
 def equal_lengths(
     columns: Mapping[str, Column], titles: Mapping[str, str], allow_empty: bool
 ) -> dict[str, Column]:
-    lengths = {titles[k]: len(c.values) for k, c in columns.items() if c.values.ndim}
+    """The columns with single values repeated, or an error if their lengths differ."""
+    lengths = {titles[k]: len(c) for k, c in columns.items() if c.values.ndim}
     if len(set(lengths.values())) > 1:
         found = listing(f"{name} has {length}" for name, length in lengths.items())
         raise DataError(f"The columns differ in length: {found}. Give each one entry per row.")
@@ -114,6 +164,6 @@ def equal_lengths(
         if key in columns and columns[key].values.ndim != 1:
             raise DataError(f"{titles[key]!r} must have one value per row, in a 1-D array.")
     return {
-        key: c if c.values.ndim else replace(c, values=np.repeat(c.values, length))
+        key: c if c.values.ndim else c.rearranged(lambda value: np.repeat(value, length))
         for key, c in columns.items()
     }

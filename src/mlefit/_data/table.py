@@ -1,7 +1,7 @@
 """Checked data: complete rows of numbers, with their weights and groups."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._data.sparse import Matrix, is_sparse, rows_of_entries, stacked_rows
 from mlefit._errors import listing
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """The rows that a model is fitted to. Rows of weight zero are already gone."""
+    """The rows that a model is fitted to. Rows of weight zero are already gone.
+
+    A 2-D column that is mostly zeros may be a `scipy.sparse.csr_array`; never the response.
+    `dense_rows` gives ordinary arrays.
+    """
 
     columns: Mapping[str, Array]
     weights: Array | None = None
@@ -31,7 +36,12 @@ class Table:
     stacked_length: int = 0  # rows per data set, if data sets were stacked
 
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
+        return next(iter(self.columns.values())).shape[0]
+
+    @property
+    def row_weights(self) -> Array:
+        """The weights, or ones."""
+        return np.ones(len(self)) if self.weights is None else self.weights
 
     @property
     def n_observations(self) -> float:
@@ -41,7 +51,7 @@ class Table:
 
     @property
     def width(self) -> int:
-        """The count of numbers in a row."""
+        """The count of numbers in a row, with the zeros of any sparse column."""
         return sum(math.prod(values.shape[1:]) for values in self.columns.values())
 
     @property
@@ -64,6 +74,14 @@ class Table:
             positions=rows if self.positions is None else self.positions[rows],
         )
 
+    @staticmethod
+    def joined(tables: Sequence["Table"]) -> "Table":
+        """The rows of several tables of one model, without groups or places in the user's data."""
+        first = tables[0]
+        columns = {k: stacked_rows([table.columns[k] for table in tables]) for k in first.columns}
+        weights = None if first.weights is None else stacked_rows([t.row_weights for t in tables])
+        return replace(first, columns=columns, weights=weights, groups=None, positions=None)
+
     def name_rows(self, rows: Array) -> str:
         """Rows as the user would count them, for a message."""
         shown = rows[:8] if self.positions is None else self.positions[rows[:8]]
@@ -76,16 +94,18 @@ class Table:
     @cached_property
     def checksums(self) -> dict[str, int]:
         """A sum over each column that ignores row order and counts weights as repeats."""
-        weights = np.ones(len(self)) if self.weights is None else self.weights
-        return {name: _checksum(values, weights) for name, values in self.columns.items()}
+        counts = np.round(self.row_weights * 2**20).astype(np.uint64)
+        return {name: _checksum(values, counts) for name, values in self.columns.items()}
 
 
-def _checksum(values: Array, weights: Array) -> int:
+def _checksum(values: Matrix, counts: Array) -> int:
+    if is_sparse(values):  # zeros add nothing, so the sum is that of the dense matrix
+        values, counts = np.asarray(values.data), counts[rows_of_entries(values)]
     total = 0
     for start in range(0, len(values), 16_384):
         block = slice(start, start + 16_384)
-        bits = (values[block] + 0.0).reshape(len(weights[block]), -1).view(np.uint64)
+        bits = (values[block] + 0.0).reshape(len(counts[block]), -1).view(np.uint64)
         mixed = (bits ^ (bits >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
         mixed ^= mixed >> np.uint64(29)
-        total += int(mixed.sum(axis=1) @ np.round(weights[block] * 2**20).astype(np.uint64))
-    return total
+        total += int(mixed.sum(axis=1) @ counts[block])
+    return total % 2**64

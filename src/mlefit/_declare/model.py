@@ -2,43 +2,18 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from types import FunctionType
+from typing import Any
 
 import numpy as np
 
 from mlefit._base import Array
 from mlefit._declare.constraints import Constraint
+from mlefit._declare.designs import Design
+from mlefit._declare.functions import Function, arguments_of, make_findable
 from mlefit._errors import ModelError, suggestion
-
-Function = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Column:
-    """One column of data, with rows along the first axis."""
-
-    values: Array  # float64 for numbers and booleans, str objects for text
-    kind: str = "number"  # or "boolean", or "text"
-    labels: tuple[str, ...] | None = None  # of the second axis, or a categorical's levels
-
-
-class Design(Protocol):
-    """Builds columns for a model from the user's own, as a formula does."""
-
-    @property
-    def outputs(self) -> Sequence[str]:
-        """The columns it builds."""
-
-    def inputs(self, available: Collection[str]) -> Sequence[str]:
-        """The user's columns that it reads."""
-
-    def learn(self, columns: Mapping[str, Column]) -> "Design":
-        """A design that codes any later data as it codes these complete rows."""
-
-    def build(self, columns: Mapping[str, Column]) -> Mapping[str, Column]:
-        """The outputs, row for row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +39,7 @@ class Model:
         response: the column that those rules describe; by default `y`, or else the first.
         discrete: whether the response takes whole numbers only. It must be said where the data
             are all whole and the answer matters.
+        multivariate: whether the response is a vector, so that a table of variables can be it.
         infinite_columns: columns in which an infinity is meant, such as an open interval's end.
     """
 
@@ -88,6 +64,7 @@ class Model:
     log_membership: Function | None = None
     response_interval: Function | None = None
     uncensored: "Model | None" = None
+    multivariate: bool = False
 
     def __post_init__(self) -> None:
         if not self.response and self.columns:
@@ -100,6 +77,12 @@ class Model:
         """A copy with other attributes, such as a rule for starts or a sampler."""
         return dataclasses.replace(self, **changes)
 
+    def __getstate__(self) -> dict[str, Any]:
+        for name, value in vars(self).items():
+            if isinstance(value, FunctionType):
+                make_findable(value, Model, name)
+        return vars(self)
+
     def __repr__(self) -> str:
         parameters, columns = ", ".join(self.parameters), ", ".join(self.columns)
         return f"<Model {self.name}: parameters {parameters}; columns {columns}>"
@@ -107,11 +90,10 @@ class Model:
 
 def call_by_name(function: Function, values: Mapping[str, Any], *first: Any) -> Any:
     """Call a model's rule with those of `values` that it names, or all if it takes `**`."""
-    arguments = list(inspect.signature(function).parameters.values())
-    if any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
+    names, takes_any = arguments_of(function, len(first))
+    if takes_any:
         return function(*first, **values)
-    named = [argument.name for argument in arguments[len(first) :]]
-    return function(*first, **{name: values[name] for name in named if name in values})
+    return function(*first, **{name: values[name] for name in names if name in values})
 
 
 def check_discreteness_known(model: Model, response: Array) -> None:

@@ -1,20 +1,24 @@
 """The parameters as one flat vector of labelled entries on the natural scale."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from mlefit._base import MAX_PARAMETERS, Array, Value
+from mlefit._base import Array, Value
 from mlefit._data.columns import rows_where
+from mlefit._data.levels import Finder
+from mlefit._data.sparse import is_sparse, most_parameters
 from mlefit._data.table import Table
 from mlefit._declare.constraints import Constraint
 from mlefit._declare.model import Model
 from mlefit._errors import DataError, ModelError, listing, suggestion
+
+Axes = Sequence[Sequence[Hashable]]  # the labels along each axis, or a range where it has none
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,7 @@ class Entries:
     labels: tuple[str, ...]
     low: Array
     high: Array
+    axes: Mapping[str, Axes] = field(default_factory=dict)  # known where there are data
 
     @cached_property
     def slices(self) -> dict[str, slice]:
@@ -77,6 +82,8 @@ class Entries:
             )
         for key, value in _flattened(values):
             at, shape = self.find(key), self.shapes.get(key, ())
+            if shape and len(getattr(value, "axes", ())) in (1, len(shape)):
+                at, shape = self._matched(key, value, role)
             try:
                 numbers = np.asarray(value, dtype=float)
             except (TypeError, ValueError):
@@ -92,6 +99,36 @@ class Entries:
                 )
             flat[at] = numbers.ravel()
         return flat
+
+    def _matched(self, name: str, value: Any, role: str) -> tuple[list[int], tuple[int, ...]]:
+        """The entries that a pandas object's labels name, in its own order, and its shape."""
+        shape = self.shapes[name]
+        axes = self.axes.get(name) or [range(length) for length in shape]
+        stacked = value.ndim == 1 and value.index.nlevels == len(shape) > 1
+        given = list(zip(*value.index)) if stacked else value.axes
+        if len(given) != len(shape):
+            return self.find(name), shape
+        found = [_positions(f"{role} for {name!r}", name, *pair) for pair in zip(given, axes)]
+        at = np.ravel_multi_index(tuple(found) if stacked else np.ix_(*found), shape).ravel()
+        if len(set(at.tolist())) < len(at):
+            raise ModelError(f"{role} for {name!r} repeats a label. Give each entry once.")
+        return (self.slices[name].start + at).tolist(), value.shape
+
+
+def _positions(what: str, name: str, given: Any, axis: Sequence[Hashable]) -> Array:
+    """Where labels are along an axis. Failing that, pandas' default index means position."""
+    find, labels = Finder(axis), list(given)
+    bare = [str(label).removeprefix(f"{name}[").removesuffix("]") for label in labels]
+    for attempt in (labels, bare):  # as `age`, or as `beta[age]`
+        if None not in (found := list(map(find, attempt))):
+            return np.array(found, dtype=int)
+    if labels == list(range(len(axis))):
+        return np.arange(len(axis))
+    unknown = listing(repr(label) for label in labels if find(label) is None)
+    raise ModelError(
+        f"{what} has labels that the parameter does not: {unknown}. Use {listing(axis)}, or pass "
+        ".to_numpy() to match by position."
+    )
 
 
 def _flattened(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -115,29 +152,44 @@ def consecutive(sizes: Mapping[str, int]) -> dict[str, slice]:
 
 def resolve(model: Model, table: Table) -> tuple[dict[str, Constraint], Entries]:
     """Give each constraint its shape for these data, and label the entries."""
-    constraints, labels = {}, []
-    low: list[float] = []
-    high: list[float] = []
-    total = 0
+    constraints, axes = {}, {}
     for name, constraint in model.parameters.items():
         shape = tuple(_length(name, length, table) for length in constraint.shape)
-        axes = [
-            table.labels.get(declared, range(n)) for declared, n in zip(constraint.shape, shape)
-        ]
-        if shape != constraint.shape:
-            constraint = constraint.with_shape(shape)
-        total += constraint.size
-        if total > MAX_PARAMETERS:
-            raise ModelError(
-                f"With {name!r} the model has {total:,} parameters; the limit is "
-                f"{MAX_PARAMETERS:,}, as a fit needs their whole Hessian. Use a smaller model."
-            )
-        constraints[name] = constraint
-        labels += [f"{name}[{','.join(map(str, at))}]" if at else name for at in product(*axes)]
+        axes[name] = [table.labels.get(key, range(n)) for key, n in zip(constraint.shape, shape)]
+        constraints[name] = (
+            constraint if shape == constraint.shape else constraint.with_shape(shape)
+        )
+    _check_size(model, table, {name: constraint.size for name, constraint in constraints.items()})
+    labels: list[str] = []
+    low: list[float] = []
+    high: list[float] = []
+    for name, constraint in constraints.items():
+        places = product(*axes[name])
+        labels += [f"{name}[{','.join(map(str, at))}]" if at else name for at in places]
         for ends, end in zip((low, high), constraint.bounds()):
-            ends += np.full(shape, end, dtype=float).ravel().tolist()
+            ends += np.full(constraint.shape, end, dtype=float).ravel().tolist()
     shapes = {name: constraint.shape for name, constraint in constraints.items()}
-    return constraints, Entries(shapes, tuple(labels), np.array(low), np.array(high))
+    return constraints, Entries(shapes, tuple(labels), np.array(low), np.array(high), axes)
+
+
+def _check_size(model: Model, table: Table, sizes: Mapping[str, int]) -> None:
+    """Coefficients of a sparse design count towards the higher limit only."""
+    if sum(sizes.values()) <= most_parameters(sparse=False):
+        return
+    sparse: set[int | str] = set()  # the lengths, as declared, of such coefficients
+    for key, values in table.columns.items():
+        if is_sparse(values):
+            sparse |= {key, values.shape[1]}
+        elif values.ndim == 1:
+            sparse.add(key)  # one entry per level
+    dense = {k: n for k, n in sizes.items() if sparse.isdisjoint(model.parameters[k].shape)}
+    for counted, limit in ((dense, most_parameters(False)), (sizes, most_parameters(True))):
+        if sum(counted.values()) > limit:
+            raise ModelError(
+                f"With {max(counted, key=counted.__getitem__)!r} the model has "
+                f"{sum(sizes.values()):,} parameters; the limit is {limit:,}, as a fit needs their "
+                "whole Hessian. Use a smaller model."
+            )
 
 
 def _length(name: str, length: int | str, table: Table) -> int:

@@ -132,10 +132,7 @@ class Partitions:
             for index, (part, at, start) in enumerate(zip(self.parts, own, ends - self.lengths))
             if len(at)
         ]
-        tables = self.dask.compute(*tasks)
-        columns = {k: np.concatenate([t.columns[k] for t in tables]) for k in tables[0].columns}
-        weights = None if tables[0].weights is None else np.concatenate([t.weights for t in tables])
-        return replace(tables[0], columns=columns, weights=weights, groups=None, positions=None)
+        return Table.joined(self.dask.compute(*tasks))
 
     def head(self) -> Table:
         """Rows from all over the data, which give the columns' shapes and scales."""

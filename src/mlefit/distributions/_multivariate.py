@@ -17,7 +17,7 @@ from mlefit.special._elementary import LOG_ROOT_TWO_PI
 
 @model(mu=real("y"), covariance=covariance_matrix("y"))
 def multivariate_normal(y: Real, mu: Real, covariance: Real) -> Real:
-    """Mean vector `mu` and matrix `covariance`, for the rows of a 2-D column."""
+    """Mean vector `mu` and matrix `covariance`, for a 2-D column or a table of variables."""
     factor = jnp.linalg.cholesky(as_float(covariance))
     # Inverting the factor apart from `y` does it once for all rows.
     z = solve_triangular(factor, np.eye(len(factor)), lower=True) @ (as_float(y) - as_float(mu))
@@ -44,5 +44,5 @@ def _draw(key: jax.Array, mu: Real, covariance: Real) -> jax.Array:
 
 
 multivariate_normal = multivariate_normal.replace(
-    discrete=False, support=_support, start=_start, sampler=_draw
+    discrete=False, multivariate=True, support=_support, start=_start, sampler=_draw
 )

@@ -1,0 +1,205 @@
+"""A formula as a `Design`: it learns a coding from the first data, and keeps it for the rest."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._blocks.formulas import matrices
+from mlefit._blocks.formulas.coding import (
+    Coded,
+    Numbers,
+    code_categories,
+    code_numbers,
+    contrasts_of,
+    has_few_entries,
+)
+from mlefit._blocks.formulas.evaluation import Factor, States, check_finite, evaluate
+from mlefit._blocks.formulas.expressions import names_in, plain_name
+from mlefit._blocks.formulas.terms import Coding, Term, Terms, codings, read_terms
+from mlefit._data.columns import aligned_copy
+from mlefit._data.levels import Levels, encode, recode
+from mlefit._data.sparse import check_cells, most_parameters
+from mlefit._declare.designs import Column, Rows, TextUse
+from mlefit._errors import DataError, ModelError, listing
+
+# Inside a term these mean what they do in formulaic and Python, unless there is such a column.
+_KNOWN = {
+    "np",
+    "contr",
+    "Treatment",
+    "Sum",
+    "Helmert",
+    "Diff",
+    "Poly",
+    "int",
+    "float",
+    "str",
+    "bool",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Learnt:
+    """What the fitted data settled."""
+
+    columns: dict[str, Levels | None] = field(default_factory=dict)  # with levels, for text
+    levels: dict[str, Levels] = field(default_factory=dict)  # of categorical factors
+    states: States = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The right-hand side of a formula."""
+
+    text: str
+    terms: Terms = field(compare=False, repr=False)
+    learnt: Learnt | None = field(default=None, repr=False)
+
+    @property
+    def matrix(self) -> str:
+        """The name of the design matrix. Parameters with one formula share it."""
+        return f"~ {self.text}"
+
+    @property
+    def offset(self) -> str | None:
+        """The name of the column of offsets, if there are any."""
+        return f"offset in ~ {self.text}" if self.terms.offsets else None
+
+    @property
+    def intercept(self) -> bool:
+        """Whether the matrix starts with a column of ones."""
+        return self.terms.fitted[:1] == (Term((), 1),)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.matrix, self.offset) if self.offset else (self.matrix,)
+
+    def inputs(self, available: Collection[str]) -> dict[str, TextUse]:
+        if self.learnt:  # text is then checked against the fitted levels
+            known = self.learnt.columns.items()
+            return {k: TextUse.AS_WRITTEN if levels else TextUse.UNSAID for k, levels in known}
+        uses: dict[str, TextUse] = {}
+        for source in self.terms.sources.values():
+            for name, use in names_in(source):
+                if name not in _KNOWN or name in available or plain_name(source):
+                    uses[name] = max(use, uses.get(name, use))
+        return uses
+
+    @np.errstate(all="ignore")  # what is not finite is reported by row
+    def build(
+        self, columns: Mapping[str, Column], rows: Rows
+    ) -> tuple["Formula", dict[str, Column]]:
+        learnt = self.learnt or Learnt()
+        read = {name: self._variable(name, columns[name], learnt) for name in self.inputs(columns)}
+        factors = {}
+        for name, source in self.terms.sources.items():
+            own = {key: read[key] for key, _ in names_in(source) if key in read}
+            factors[name] = evaluate(name, source, own, rows, learnt.states)
+        offsets = [factors.pop(name) for name in self.terms.offsets]
+        if any(factor.categorical or factor.column.values.ndim > 1 for factor in offsets):
+            raise DataError(f"An offset must be a number, unlike {listing(self.terms.offsets)}.")
+        built = {self.matrix: self._matrix(factors, rows, learnt)}
+        if self.offset:
+            built[self.offset] = Column(aligned_copy(np.sum([f.column.values for f in offsets], 0)))
+        return replace(self, learnt=learnt), built
+
+    def _variable(self, name: str, column: Column, learnt: Learnt) -> Column:
+        """A column whose text, if any, has the fitted levels: only those that occurred."""
+        if column.values.ndim != 1:
+            raise DataError(
+                f"Column {name!r} of the formula {self.text!r} has shape "
+                f"{column.values.shape}. Give each variable a 1-D column of its own."
+            )
+        if name not in learnt.columns and column.kind == "category":
+            codes, found = encode(name, column)
+            learnt.columns[name] = found
+            return Column(codes, "category", levels=found)
+        if levels := learnt.columns.setdefault(name, None):
+            return Column(recode(name, column, levels), "category", levels=levels)
+        if column.kind == "category":
+            raise DataError(f"Column {name!r} held numbers in the fit, but now holds text.")
+        return column
+
+    def _blocks(
+        self, factors: Mapping[str, Factor], rows: Rows, learnt: Learnt
+    ) -> dict[Coding, matrices.Block]:
+        """The products that make up the matrix."""
+        codes = {k: self._codes(k, f, learnt) for k, f in factors.items() if f.categorical}
+        spanning = frozenset(name for name, factor in factors.items() if factor.spans_intercept)
+        layout = codings(self.terms.fitted, spanning)
+
+        def code(name: str, reduced: bool) -> Coded:
+            if name not in codes:
+                return code_numbers(name, factors[name], reduced)
+            contrasts, levels = contrasts_of(factors[name]), learnt.levels[name]
+            self._check_width(len(levels) - reduced, name, has_few_entries(contrasts))
+            return code_categories(name, contrasts, codes[name], levels, reduced)
+
+        coded = {part: code(*part) for part in {part for coding, _ in layout for part in coding}}
+
+        def block(coding: Coding, multiplier: float) -> matrices.Block:
+            if coding and multiplier == 1:
+                return [coded[part] for part in coding]
+            constant = np.broadcast_to(float(multiplier), (rows.count, 1))
+            return [
+                Numbers(["" if coding else "Intercept"], constant),
+                *map(coded.__getitem__, coding),
+            ]
+
+        return {coding: block(coding, multiplier) for coding, multiplier in layout}
+
+    def _codes(self, name: str, factor: Factor, learnt: Learnt) -> Array:
+        if factor.levels is not None:
+            learnt.levels[name] = factor.levels
+            return recode(name, factor.column, factor.levels, "the formula does not list")
+        if name in learnt.levels:
+            return recode(name, factor.column, learnt.levels[name])
+        codes, learnt.levels[name] = encode(name, factor.column)
+        return codes
+
+    def _matrix(self, factors: Mapping[str, Factor], rows: Rows, learnt: Learnt) -> Column:
+        named = self._blocks(factors, rows, learnt)
+        widths = {coding: matrices.width_of(block) for coding, block in named.items()}
+        if not (width := sum(widths.values())):
+            raise ModelError(f"The formula {self.text!r} has no term with a coefficient. Add 1.")
+        blocks = [block for coding, block in named.items() if widths[coding]]
+        sparse = matrices.will_be_sparse(blocks, rows.count)
+        widest = ":".join(name for name, _ in max(widths, key=widths.__getitem__))
+        self._check_width(width, widest, sparse)
+        if sparse:
+            matrix = matrices.sparse_matrix(blocks)
+        else:
+            check_cells(f"The formula {self.text!r}", (rows.count, width))
+            matrix = matrices.dense_matrix(blocks, rows.count)
+        column = Column(matrix, labels=matrices.labels_of(blocks))
+        # Products can overflow; a plain column is infinite only where the model admits that.
+        if any(len(block) > 1 for block in blocks) or rows.infinite.intersection(factors):
+            check_finite(f"A term of {self.text!r}", column, rows)
+        return column
+
+    def _check_width(self, width: int, widest: str, sparse: bool) -> None:
+        if width > (limit := most_parameters(sparse)) and not self.learnt:
+            raise ModelError(
+                f"The formula {self.text!r} needs at least {width:,} coefficients, the most for "
+                f"{widest}; the limit is {limit:,} parameters. If that term is an identifier or "
+                "was meant as numbers, remove or convert it. Otherwise merge its rare levels."
+            )
+
+
+def parse(parameter: str, text: object) -> Formula:
+    """The design of a parameter's formula, not yet fitted to any data."""
+    if not isinstance(text, str) or not text.strip(" ~"):
+        raise ModelError(
+            f'The formula for {parameter!r} must be text, as in {parameter}="x + C(site)"; got '
+            f"{text!r:.60}. To hold the parameter at a value, pass fixed= to ml.fit."
+        )
+    text = text.strip().removeprefix("~").strip()
+    try:
+        return Formula(text, read_terms(text))
+    except SyntaxError as error:
+        reason = str(error).splitlines()[0]
+        raise ModelError(
+            f"The formula for {parameter!r}, {text!r}, is not valid. {reason}"
+        ) from None
