@@ -34,6 +34,7 @@ CONTAINERS = {
     "polars": pl.DataFrame({"y": pl.Series(WHOLE, dtype=pl.UInt8)}),
     "polars decimal": pl.Series(WHOLE).cast(pl.Decimal(8, 2)),
     "arrow": pa.table({"y": WHOLE}),
+    "arrow batch": pa.record_batch({"y": WHOLE, "other": TREES}),
     "arrow array": {"y": pa.array(WHOLE)},
 }
 

@@ -31,6 +31,8 @@ def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
     if nw.dependencies.is_pandas_dataframe(data) and data.columns.is_unique:
         own = {str(name): name for name in data.columns.tolist()}  # quicker than narwhals
         return list(own), lambda name: data[own[name]]
+    if (arrow := nw.dependencies.get_pyarrow()) and isinstance(data, arrow.RecordBatch):
+        data = arrow.table(data)
     try:
         frame = nw.from_native(data, pass_through=True)
     except nw.exceptions.DuplicateError as error:
@@ -53,6 +55,7 @@ def select(
     names = [name for name in model.columns if name not in built]
     named = lookup(data)
     if named is None:
+        names = [*dict.fromkeys([*names, *(k for d in model.designs for k in d.inputs(()))])]
         if len(names) != 1 or isinstance(data, str | None):
             raise DataError(
                 f"{model.name} needs the columns {listing(names)}. Pass a dict or a data frame "

@@ -98,7 +98,7 @@ def call_by_name(function: Function, values: Mapping[str, Any], *first: Any) -> 
 
 def check_discreteness_known(model: Model, response: Array) -> None:
     """Refuse to guess whether whole numbers are counts, where bounds and residuals depend on it."""
-    if model.discrete is None and not (response[np.isfinite(response)] % 1).any():
+    if model.discrete is None and not (response > np.floor(response)).any():
         raise ModelError(
             f"Column {model.response!r} holds whole numbers, and the result depends on whether "
             f"{model.name} is a model of counts. Say so with model.replace(discrete=True), or "

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array, whole_number
+from mlefit._data.sparse import dense_rows
 from mlefit._declare.model import Model, call_by_name, check_discreteness_known
 from mlefit._display.report import Displayed, Report
 from mlefit._errors import DataError, ModelError, warn
@@ -29,7 +30,8 @@ def simulate(fit: Record, n: int | None, seed: int) -> dict[str, Array]:
     columns = draw(count).table.columns
     built = {name for design in problem.model.designs for name in design.outputs}
     shape = (-1,) if n is None else (count, -1)
-    return {k: v.reshape(*shape, *v.shape[1:]) for k, v in columns.items() if k not in built}
+    own = dense_rows({name: values for name, values in columns.items() if name not in built})
+    return {name: values.reshape(*shape, *values.shape[1:]) for name, values in own.items()}
 
 
 def log_tails(model: Model, values: Mapping[str, Any], y: Any) -> Any:

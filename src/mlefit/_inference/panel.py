@@ -88,7 +88,7 @@ def panel(fit: Record, seed: int) -> Any:
     model, table = problem.model, problem.table
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
     rule = interval_rule(problem, "The panel of plots")
-    weights = np.ones(len(table)) if table.weights is None else table.weights
+    weights = table.row_weights
 
     count = int(min(max(table.n_observations, len(table)), _MOST_ROWS))
     drawn = _evenly_by_weight(weights, count, rng)

@@ -70,7 +70,7 @@ def row_draws(problem: Problem, rng: np.random.Generator, by_cluster: bool) -> D
     """Resample rows, or whole clusters, with replacement."""
     table = problem.table
     _need_rows(problem)
-    weights = np.ones(len(table)) if table.weights is None else table.weights
+    weights = table.row_weights
     units = np.arange(len(table))
     if by_cluster:
         assert table.groups is not None
@@ -129,9 +129,11 @@ def model_draws(problem: Problem, point: Array, rng: np.random.Generator, purpos
     def draw(count: int) -> Problem:
         copies = table.take(np.tile(np.arange(len(table)), count))
         units = count if model.joint else len(copies)
-        shaped = {k: v.reshape(count, -1, *v.shape[1:]) for k, v in copies.columns.items()}
+        given = copies.columns
+        if model.joint:
+            given = {k: v.reshape(count, -1, *v.shape[1:]) for k, v in given.items()}
         bits = rng.integers(2**32, size=(units, 2), dtype=np.uint32)
-        drawn = rule(point, shaped if model.joint else copies.columns, bits)
+        drawn = rule(point, given, bits)
         drawn = {name: values.reshape(copies.columns[name].shape) for name, values in drawn.items()}
         if any(np.isnan(values).any() for values in drawn.values()):
             raise ModelError(f"The sampler of {model.name} gives NaN at the estimates. Check it.")

@@ -10,7 +10,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._declare.constraints import positive
 from mlefit._declare.model import model
-from mlefit.distributions._shared import Start, is_count, moments, within
+from mlefit.distributions._shared import Start, average, is_count, moments, within
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import LOG_ROOT_TWO_PI, log1mexp, log1p_ratio, log_quotient
 from mlefit.special._gamma import log_gamma_kernel, stirling_error
@@ -66,7 +66,7 @@ poisson = poisson.replace(
     discrete=True,
     support=is_count,
     support_description=_COUNTS,
-    start=lambda y, weights: {"mu": np.average(y, weights=weights) or 0.5 / weights.sum()},
+    start=lambda y, weights: {"mu": average(y, weights) or 0.5 / weights.sum()},
     sampler=_draw_poisson,
     log_cdf=lambda y, mu: _poisson_tails(y, mu)[0],
     log_survival=lambda y, mu: _poisson_tails(y, mu)[1],

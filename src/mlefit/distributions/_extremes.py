@@ -12,7 +12,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._declare.constraints import positive, real
 from mlefit._declare.model import model
-from mlefit.distributions._shared import Start, median_and_spread, moments, within
+from mlefit.distributions._shared import Start, average, median_and_spread, moments, within
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import expm1_ratio, log1mexp, log1p_ratio, log_failure
 from mlefit.special._inversion import open_uniform
@@ -103,7 +103,7 @@ def generalized_pareto(y: Real, scale: Real, shape: Real) -> Real:
 
 def _pareto_start(y: Array, weights: Array) -> list[Start]:
     median, _ = median_and_spread(y, weights)
-    light = {"scale": np.average(y, weights=weights), "shape": 0.0}
+    light = {"scale": average(y, weights), "shape": 0.0}
     return [light, {"scale": 1.2 * median, "shape": 0.5}]
 
 

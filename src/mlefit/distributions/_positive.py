@@ -10,7 +10,7 @@ from jax.scipy.special import ndtri
 from mlefit._base import Array
 from mlefit._declare.constraints import positive, real
 from mlefit._declare.model import model
-from mlefit.distributions._shared import Start, moments, within
+from mlefit.distributions._shared import Start, average, moments, within
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import LOG_ROOT_TWO_PI, log1mexp, log_failure, log_normal_cdf
 from mlefit.special._gamma import log_gamma_kernel
@@ -64,7 +64,7 @@ exponential = exponential.replace(
     discrete=False,
     support=lambda y: y >= 0,
     support_description="0 or more",
-    start=lambda y, weights: {"rate": 1 / np.average(y, weights=weights)},
+    start=lambda y, weights: {"rate": 1 / average(y, weights)},
     sampler=lambda key, rate: jax.random.exponential(key) / rate,
     log_cdf=lambda y, rate: within(y > 0, log1mexp(-rate * _inside(y))),
     log_survival=lambda y, rate: _from_zero(y, -rate * y),
@@ -81,8 +81,8 @@ def gamma(y: Real, shape: Real, scale: Real) -> Real:
 
 def _gamma_start(y: Array, weights: Array) -> Start:
     # An approximate root of the likelihood equation, log(shape) - digamma(shape) = gap.
-    mean = np.average(y, weights=weights)
-    gap = -np.average(np.log(y / mean), weights=weights)
+    mean = average(y, weights)
+    gap = -average(np.log(y / mean), weights)
     shape = (3 - gap + np.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
     return {"shape": shape, "scale": mean / shape}
 

@@ -12,20 +12,30 @@ from mlefit.special._derivatives import Real
 Start = dict[str, Any]
 
 
+def average(y: Array, weights: Array) -> Any:
+    """The weighted mean, without the checks and the temporary array of `np.average`."""
+    return np.einsum("i,i...", weights, y) / weights.sum()
+
+
 def moments(y: Array, weights: Array) -> tuple[Any, Any]:
     """The weighted mean and variance."""
-    mean = np.average(y, weights=weights)
-    return mean, np.average((y - mean) ** 2, weights=weights)
+    mean = average(y, weights)
+    squares = y - mean
+    squares *= squares
+    return mean, average(squares, weights)
 
 
 def median_and_spread(y: Array, weights: Array) -> tuple[Any, Any]:
     """The weighted median and half the interquartile range, or a mean deviation if that is 0."""
-    low, median, high = np.quantile(y, [0.25, 0.5, 0.75], weights=weights, method="inverted_cdf")
-    return median, (high - low) / 2 or np.average(np.abs(y - median), weights=weights)
+    uneven = weights if np.ptp(weights) else None  # weights need a full sort
+    low, median, high = np.quantile(y, [0.25, 0.5, 0.75], weights=uneven, method="inverted_cdf")
+    return median, (high - low) / 2 or average(np.abs(y - median), weights)
 
 
 def is_count(y: Any) -> Any:
     """Which entries of a NumPy or JAX array are whole numbers from zero up."""
+    if isinstance(y, np.ndarray):  # whose remainder is ten times slower than its floor
+        return (y >= 0) & (y == np.floor(y)) & (y < np.inf)
     return (y >= 0) & (y % 1 == 0)
 
 

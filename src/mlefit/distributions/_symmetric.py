@@ -10,7 +10,7 @@ from jax.scipy.special import ndtri
 from mlefit._base import Array
 from mlefit._declare.constraints import positive, real
 from mlefit._declare.model import model
-from mlefit.distributions._shared import Start, median_and_spread, moments
+from mlefit.distributions._shared import Start, average, median_and_spread, moments
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import (
     LOG_ROOT_TWO_PI,
@@ -146,7 +146,7 @@ def laplace(y: Real, loc: Real, scale: Real) -> Real:
 
 def _laplace_start(y: Array, weights: Array) -> Start:
     median, _ = median_and_spread(y, weights)
-    return {"loc": median, "scale": np.average(np.abs(y - median), weights=weights)}
+    return {"loc": median, "scale": average(np.abs(y - median), weights)}
 
 
 def _laplace_log_cdf(z: Real) -> jax.Array:

@@ -106,7 +106,7 @@ def contrasts_of(factor: Factor) -> Any:
     module, given = formulaic_transforms().contrasts, factor.contrasts
     if given is None:
         return module.TreatmentContrasts()
-    given = given() if isinstance(given, type) else given
+    given = given() if callable(given) else given
     return given if isinstance(given, module.Contrasts) else module.CustomContrasts(given)
 
 

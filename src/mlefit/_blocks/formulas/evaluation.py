@@ -43,7 +43,7 @@ def _categorical(
     column = data if isinstance(data, Column) else read_column("C()", data, labelling=True)
     if data is column and column.kind == "boolean":
         column = replace(column, kind="number")  # a flag has the labels of its codes, 0 and 1
-    listed = None if levels is None else tuple(levels)
+    listed = None if levels is None else tuple(dict.fromkeys(levels))
     return Factor(column, True, spans_intercept, contrasts, listed)
 
 
@@ -133,13 +133,19 @@ def _run(
     elif isinstance(value, Factor):
         factor = value
     else:
-        factor = _as_factor(
-            read_column(name, np.full(count, value) if np.isscalar(value) else value)
-        )
+        column = read_column(name, np.full(count, value) if np.isscalar(value) else value)
+        if _has_numeric_levels(column) and not any(map(_has_numeric_levels, columns.values())):
+            # pandas leaves scores such as grade.map({"low": 1, "high": 3}) as categories.
+            column = Column(np.array([*column.levels, np.nan], dtype=float)[column.values])
+        factor = _as_factor(column)
     shape = factor.column.values.shape
     if shape[:1] != (count,) or len(shape) > 2 - factor.categorical:
         raise ValueError(f"It has shape {shape}, and the data have {count} rows.")
     return factor
+
+
+def _has_numeric_levels(column: Column) -> bool:
+    return bool(column.levels) and all(isinstance(level, int | float) for level in column.levels)
 
 
 def _series(column: Column) -> Any:

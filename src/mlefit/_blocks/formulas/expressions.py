@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlefit._blocks.formulas.transforms import REMEMBERING
+from mlefit._blocks.formulas.transforms import REMEMBERING, Basis
 from mlefit._declare.designs import TextUse
 from mlefit._errors import ModelError
 
@@ -172,6 +172,8 @@ def _as_flag(values: Any) -> Any:
 
 
 def _as_float(kinds: str, values: Any) -> Any:
+    if isinstance(values, Basis):
+        return values.values
     kind = getattr(getattr(values, "dtype", None), "kind", "O")
     return values.astype(float) if kind in kinds else values
 
