@@ -73,15 +73,9 @@ def test_score_far_from_the_null_uses_the_outer_product():
 
 
 def test_a_null_on_the_boundary():
-    null, free = ml.fit(negative_binomial, Y, fixed={"dispersion": 0}), ml.fit(negative_binomial, Y)
-    for run in (
-        lambda: ml.lr_test(null, free),
-        lambda: ml.score_test(null),
-        lambda: free.wald_test(lambda p: p["dispersion"]),
-    ):
-        with pytest.warns(ml.FitWarning, match="boundary in dispersion.*halve"):
-            assert run().notes
-    assert "dispersion on the boundary" in ml.lr_test(ml.fit(poisson, Y), free).notes[0]
+    free = ml.fit(negative_binomial, Y)
+    with pytest.warns(ml.FitWarning, match="boundary in dispersion.*halve"):
+        assert free.wald_test(lambda p: p["dispersion"]).notes
     assert not free.wald_test(lambda p: p["dispersion"] - 0.2).notes
 
 
@@ -89,7 +83,15 @@ def test_a_robust_covariance_is_warned_of(restricted, full):
     with pytest.warns(ml.FitWarning, match="ignores the robust covariance"):
         ml.lr_test(restricted, full.with_covariance("sandwich"))
     with pytest.warns(ml.FitWarning, match="ignores the robust covariance"):
-        ml.score_test(restricted.with_covariance(cluster="school"))
+        ml.score_test(restricted.with_covariance("sandwich"))
+
+
+@pytest.mark.parametrize("kind", [{"cluster": "school"}, {"covariance": "hac"}])
+def test_dependent_rows_leave_only_the_wald_test(restricted, full, kind):
+    with pytest.raises(ml.ModelError, match="independent.*wald_test"):
+        ml.lr_test(restricted, full.with_covariance(**kind))
+    with pytest.raises(ml.ModelError, match="independent.*wald_test"):
+        ml.score_test(restricted.with_covariance(**kind))
 
 
 def test_sampling_weights_leave_only_the_wald_test():

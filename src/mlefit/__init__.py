@@ -11,7 +11,8 @@ from mlefit._declare.matrices import correlation_matrix, covariance_matrix
 from mlefit._declare.model import Model, joint_model, model
 from mlefit._declare.vectors import ordered, simplex
 from mlefit._errors import DataError, FitWarning, ModelError
-from mlefit._inference.hypotheses import lr_test, score_test
+from mlefit._inference.hypotheses import lr_test
+from mlefit._inference.score_test import score_test
 
 __version__ = "0.1.0"
 

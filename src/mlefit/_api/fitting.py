@@ -7,7 +7,8 @@ from mlefit._api.result import Fit
 from mlefit._base import double_precision, whole_number
 from mlefit._declare.model import Model
 from mlefit._errors import ModelError, warn
-from mlefit._inference.comparison import Comparison, checked_fit
+from mlefit._inference.comparability import checked_fit
+from mlefit._inference.comparison import Comparison
 from mlefit._inference.derived import checked_method
 from mlefit._problem.assembly import make_problem
 from mlefit._progress import progress_bar

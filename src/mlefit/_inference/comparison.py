@@ -10,59 +10,45 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._display.report import Displayed, Report, to_error
 from mlefit._display.summary import words
-from mlefit._errors import DataError, ModelError, listing
+from mlefit._errors import ModelError, listing
+from mlefit._inference.comparability import comparable_logliks
+from mlefit._inference.footing import footing_of
 from mlefit._result.record import Record
 from mlefit._solve.solution import NOT_CONVERGED
 
-
-def checked_fit(candidate: Any) -> Record:
-    """The fit, or an error for anything else."""
-    if not isinstance(candidate, Record):
-        raise ModelError(f"Expected the result of ml.fit; got {type(candidate).__name__}.")
-    return candidate
+DEPENDENT_ROWS = ("cluster", "hac")  # the covariances that say so
 
 
-def check_comparable(fits: Sequence[Any], purpose: str) -> list[str]:
-    """Refuse fits whose likelihoods cannot be compared; return remarks on those that can."""
-    if any(checked_fit(fit)._sampling for fit in fits):
-        raise ModelError(
-            f"{purpose} needs a likelihood, which sampling weights do not give. Use wald_test()."
-        )
-    first, remarks = fits[0], []
-    for other in fits[1:]:
-        ours, theirs = first._digests, other._digests
-        response, their_response = next(iter(ours)), next(iter(theirs))
-        changed = [
-            k for k, v in ours.items() if v[0] == "1" and theirs.get(k, v) not in ours.values()
+def _penalties(fits: Sequence[Record]) -> tuple[Array, list[str]]:
+    """The number of parameters that each fit pays for, and a note if the covariance bears on it.
+
+    Among dependent rows a parameter gains more by chance, as the composite-likelihood criterion
+    allows for. Its estimate can fall to zero with few clusters, so it only ever adds.
+    """
+    counts = np.array([fit.n_parameters for fit in fits], dtype=float)
+    footings = [footing_of(fit) for fit in fits if fit.covariance_kind in DEPENDENT_ROWS]
+    inflations = [max(footing.inflation, 0) for footing in footings if footing]
+    if len(inflations) == len(fits):
+        counts += inflations
+        return counts, [
+            "The rows are dependent, so each penalty counts the trace of the robust covariance "
+            "times the information, where that is more than k."
         ]
-        same_response = ours[response] in theirs.values()
-        same_response &= theirs[their_response] in ours.values()
-        # Beside a response known by its name, a changed column is a different predictor.
-        predictors_only = response == their_response == "y"
-        if first.n_observations != other.n_observations:
-            reason = f"{first.n_observations:,} and {other.n_observations:,} observations"
-        elif not same_response or (changed and not predictors_only):
-            reason = f"different values or weights in {listing(map(repr, changed or [response]))}"
-        else:
-            remarks += [f"Column {name!r} differs between the fits." for name in changed]
-            continue
-        raise DataError(
-            f"{purpose} needs fits to the same data, but {first.model_name} and "
-            f"{other.model_name} have {reason}. Fit both to the same rows; if rows were dropped "
-            "as missing, drop them from both."
-        )
-    return list(dict.fromkeys(remarks))
+    robust = any(fit._estimator.robust for fit in fits)
+    return counts, [
+        "The criteria take the likelihood to be right, whatever the covariance."
+    ] * robust
 
 
-def _criteria(fits: Sequence[Record]) -> Array:
+def _criteria(fits: Sequence[Record], logliks: Array, penalties: Array) -> Array:
     """AIC, AICc and BIC by fit. A spike's height is an accident of rounding, and gives none."""
     criteria = np.full((3, len(fits)), np.nan)
-    for position, fit in enumerate(fits):
+    for position, (fit, loglik, k) in enumerate(zip(fits, logliks, penalties)):
         if fit._unbounded or any(problem.kind == NOT_CONVERGED for problem in fit.problems):
             continue
-        k, spare = fit.n_parameters, fit.n_observations - fit.n_parameters - 1
+        aic, spare = 2 * k - 2 * loglik, fit.n_observations - k - 1
         correction = 2 * k * (k + 1) / spare if spare > 0 else np.nan
-        criteria[:, position] = fit.aic, fit.aic + correction, fit.bic
+        criteria[:, position] = aic, aic + correction, aic + k * (np.log(fit.n_observations) - 2)
     return criteria
 
 
@@ -79,25 +65,26 @@ class Comparison(Displayed):
     differences: Array
     weights: Array
     notes: tuple[str, ...]
+    _logliks: Array  # with any missing constants put back
 
     @classmethod
     def of(cls, named: Sequence[tuple[str, Record]], criterion: str) -> "Comparison":
         fits = [fit for _, fit in named]
-        notes = check_comparable(fits, "A comparison")
         seen: Counter[str] = Counter()
         names = []
         for name, _ in named:
             seen[name] += 1
             names.append(f"{name} ({seen[name]})" if seen[name] > 1 else name)
+        logliks, notes = comparable_logliks(fits, names, "A comparison")
         notes += [
             f"{name}: {listing(words(problem.kind) for problem in fit.problems)}."
             for name, fit in zip(names, fits)
             if fit.problems
         ]
-        if any(fit._estimator.robust for fit in fits):
-            notes.append("The criteria take the likelihood to be right, whatever the covariance.")
+        penalties, remarks = _penalties(fits)
+        notes += remarks
 
-        criteria = _criteria(fits)
+        criteria = _criteria(fits, logliks, penalties)
         scores = criteria[("aic", "aicc", "bic").index(criterion)]
         if np.isnan(scores).all():
             raise ModelError(
@@ -109,7 +96,8 @@ class Comparison(Displayed):
         weights = np.exp(-differences / 2) / np.nansum(np.exp(-differences / 2))
         ranked = tuple(names[i] for i in order), tuple(fits[i] for i in order)
         aic, aicc, bic = criteria[:, order]
-        return cls(criterion, *ranked, aic, aicc, bic, differences, weights, tuple(notes))
+        figures = aic, aicc, bic, differences, weights
+        return cls(criterion, *ranked, *figures, tuple(notes), logliks[order])
 
     @property
     def best(self) -> Any:
@@ -119,7 +107,7 @@ class Comparison(Displayed):
         return {
             "model": self.names,
             "n_parameters": [fit.n_parameters for fit in self.fits],
-            "loglik": [fit.loglik for fit in self.fits],
+            "loglik": self._logliks,
             "aic": self.aic,
             "aicc": self.aicc,
             "bic": self.bic,

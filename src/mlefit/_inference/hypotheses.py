@@ -1,29 +1,37 @@
-"""The likelihood-ratio and score tests."""
+"""The likelihood-ratio test, and what it shares with the score test."""
 
-from dataclasses import replace
-from itertools import compress
+from collections.abc import Collection
 
 import numpy as np
 
-from mlefit._base import Array, double_precision
+from mlefit._base import double_precision
 from mlefit._display.summary import words
-from mlefit._errors import ModelError, listing
-from mlefit._inference.comparison import check_comparable, checked_fit
-from mlefit._inference.wald_test import Test, chi_square_test, on_edge
-from mlefit._problem.problem import Problem
-from mlefit._result.covariance import outer_products
+from mlefit._errors import ModelError, listing, warn
+from mlefit._inference.chi_bar import chi_bar_test
+from mlefit._inference.comparability import comparable_logliks
+from mlefit._inference.comparison import DEPENDENT_ROWS
+from mlefit._inference.footing import footing_of
+from mlefit._inference.nulls import edge_covariance, fixed_on_edge, locate, redundancy
+from mlefit._inference.wald_test import Test, chi_square_test
 from mlefit._result.record import Record
-from mlefit._solve.ascent import ascend
 from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_IDENTIFIED, NOT_SMOOTH
 
-
-def _fixed_on_edge(fit: Record) -> list[str]:
-    edge = fit._fixed & ((fit._values == fit._entries.low) | (fit._values == fit._entries.high))
-    return [fit.labels[entry] for entry in np.flatnonzero(edge)]
+_NAME = "Likelihood-ratio test"
 
 
-def _irregular(*fits: Record) -> list[str]:
-    """Reasons, in the fits themselves, to doubt a likelihood-based test."""
+def check_testable(fit: Record) -> None:
+    """Refuse a fit that has no maximum, or whose rows are declared to be dependent."""
+    if any(problem.kind == NOT_CONVERGED for problem in fit.problems) or fit._unbounded:
+        raise ModelError(f"{fit.model_name} has no maximum to test from. {fit.problems[0]}")
+    if fit.covariance_kind in DEPENDENT_ROWS and footing_of(fit):
+        raise ModelError(
+            f"This test takes the rows to be independent, but the covariance of {fit.model_name} "
+            f"({fit._estimator}) says that they are not. Use wald_test(), which allows for that."
+        )
+
+
+def cautions_about(*fits: Record, tested: Collection[str]) -> list[str]:
+    """Reasons, in the fits themselves, to doubt a p-value. It allows for the `tested` bounds."""
     cautions = []
     if robust := [fit._estimator for fit in fits if fit._estimator.robust]:
         cautions.append(
@@ -31,10 +39,10 @@ def _irregular(*fits: Record) -> list[str]:
             f"({robust[0]}). If the model may be wrong, so is the p-value: use wald_test()."
         )
     for fit in fits:
-        if any(problem.kind == NOT_CONVERGED for problem in fit.problems) or fit._unbounded:
-            raise ModelError(f"{fit.model_name} has no maximum to test from. {fit.problems[0]}")
         for kind in (AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH):
-            if labels := [name for p in fit.problems if p.kind == kind for name in p.parameters]:
+            named = [name for p in fit.problems if p.kind == kind for name in p.parameters]
+            labels = [name for name in named if name not in tested]
+            if labels and not (kind == NOT_IDENTIFIED and redundancy(fit)):
                 place = "on a boundary" if kind in (AT_BOUND, NO_MAXIMUM) else words(kind)
                 cautions.append(
                     f"{fit.model_name} is {place} in {listing(labels)}, so the chi-square "
@@ -43,72 +51,67 @@ def _irregular(*fits: Record) -> list[str]:
     return cautions
 
 
+def no_effect(labels: Collection[str]) -> str:
+    """Why a null that leaves these entries unidentified has no p-value, and how to get one."""
+    return (
+        f"The null leaves {listing(labels)} without effect, so no chi-square distribution holds "
+        "and there is no p-value. Fit both models to data simulated from the restricted fit, and "
+        "see how often their likelihood ratio is as large; or, if the values were known before "
+        "seeing the data, fix them in both fits."
+    )
+
+
+@double_precision
 def lr_test(restricted: Record, full: Record) -> Test:
-    """Test a model against a larger one that contains it, fitted to the same data."""
-    notes = check_comparable([restricted, full], "A likelihood-ratio test")
-    df = full.n_parameters - restricted.n_parameters
-    statistic = 2 * (full.loglik - restricted.loglik)
+    """Test a model against a larger one that contains it, fitted to the same data.
+
+    A null on a bound gets the p-value of a mixture of chi-squares. One that leaves another
+    parameter without effect, such as the place of an absent peak, gets NaN and a warning.
+    """
+    names = "the restricted model", "the full model"
+    logliks, notes = comparable_logliks([restricted, full], names, "A likelihood-ratio test")
+    df, gain = full.n_parameters - restricted.n_parameters, logliks[1] - logliks[0]
     if df < 1:
         raise ModelError(
             f"The full model has {full.n_parameters} free parameters and the restricted one "
             f"{restricted.n_parameters}. Pass the restricted fit first, or use ml.compare for "
             "models that are not nested."
         )
-    cautions = _irregular(restricted, full)
-    if statistic < -1e-3:
+    check_testable(restricted)
+    check_testable(full)
+    if gain < -5e-4:
         raise ModelError(
-            f"The restricted fit is the higher, by {-statistic / 2:.3g}, so the models are not "
+            f"The restricted fit is the higher, by {-gain:.3g}, so the models are not "
             "nested or the full fit is at a lower maximum. Refit it from the restricted estimates."
         )
-    freed = [label for label in _fixed_on_edge(restricted) if label not in _fixed_on_edge(full)]
-    bounded = (np.isfinite(full._entries.low) | np.isfinite(full._entries.high)) & ~full._fixed
-    if extra := [name for name in compress(full.labels, bounded) if name not in restricted.labels]:
-        notes.append(
-            f"If the null puts {listing(extra)} on the boundary, as for a variance or a mixture "
-            "weight of zero, the chi-square distribution does not hold."
+    statistic = max(2 * float(gain), 0.0)
+    small, large = footing_of(restricted), footing_of(full)
+    if small is None or large is None:
+        return _in_format_1(restricted, full, statistic, df, notes)
+    null = locate(restricted, full, full.loglik - gain, (small, large))
+    if null.lost:
+        warn(no_effect(null.lost))
+        return Test(_NAME, statistic, df, np.nan, (no_effect(null.lost), *notes), "unknown")
+    cautions = cautions_about(restricted, full, tested=null.edges)
+    if not null.edges:
+        return chi_square_test(_NAME, statistic, df, cautions, *notes)
+    if cautions:
+        warn(" ".join(cautions))
+    edges = dict(list(null.edges.items())[:df])
+    covariance = edge_covariance(edges, large)
+    return chi_bar_test(_NAME, statistic, df, list(edges), covariance, cautions + notes)
+
+
+def _in_format_1(
+    restricted: Record, full: Record, statistic: float, df: int, notes: list[str]
+) -> Test:
+    """Such a fit does not hold what it takes to place the null."""
+    cautions = cautions_about(restricted, full, tested=())
+    if labels := [label for label in fixed_on_edge(restricted) if label not in fixed_on_edge(full)]:
+        cautions.insert(
+            0,
+            f"The null lies on the boundary in {listing(labels)}, so the chi-square distribution "
+            "does not hold. Fit both models again for the right p-value.",
         )
-    cautions = on_edge(freed, df) + cautions
-    return chi_square_test("Likelihood-ratio test", max(statistic, 0), df, cautions, *notes)
-
-
-@double_precision
-def score_test(restricted: Record) -> Test:
-    """Test the values that a fit holds fixed, without fitting the model that frees them.
-
-    It uses the observed information, on the log or logit scale for bounded entries. Where that
-    is not positive definite at the null, the outer product of scores stands in, and is named.
-    """
-    problem = checked_fit(restricted)._live("A score test").problem
-    check_comparable([restricted], "A score test")
-    layout = replace(problem.layout, fixed=np.full(len(restricted._values), np.nan))
-    df = layout.size - problem.size
-    if not df:
-        raise ModelError("A score test needs a fit in which fixed= states the null hypothesis.")
-    cautions = on_edge(_fixed_on_edge(restricted), df) + _irregular(restricted)
-    if np.isnan(layout.free(restricted._values)).any():
-        if layout.coupled:
-            raise ModelError("The null is on the edge of a joint constraint. Use ml.lr_test.")
-        layout = layout.unconstrained()
-    full, point = problem.with_layout(layout), layout.free(restricted._values)
-    peak = ascend(full, point[None], max_iterations=0)[0]
-    if not np.isfinite(peak.value + peak.slope.sum()):
-        raise ModelError("The score is not finite at the null. Use ml.lr_test.")
-    if (peak.strength > 1e-26).all():
-        return chi_square_test(
-            "Score test (observed information)", float(peak.distance**2), df, cautions
-        )
-    spread = _score_spread(full, point, peak.basis)
-    statistic = float(peak.slope @ np.linalg.solve(spread, peak.slope))
-    return chi_square_test("Score test (outer product of scores)", statistic, df, cautions)
-
-
-def _score_spread(problem: Problem, point: Array, basis: Array) -> Array:
-    basis = basis if problem.has_scores else np.zeros_like(basis)
-    spread = outer_products(problem, point, basis, 1)
-    scale = np.sqrt(spread.diagonal())
-    if not scale.all() or np.linalg.eigvalsh(spread / np.outer(scale, scale))[0] < 1e-12:
-        raise ModelError(
-            "The information is not positive definite at the null, so there is no score test. "
-            "Use ml.lr_test."
-        )
-    return spread
+    note = "With a fit stored in format 1, the null is taken to be a regular one."
+    return chi_square_test(_NAME, statistic, df, cautions, note, *notes)

@@ -24,7 +24,7 @@ def count_parameters(problem: Problem, solution: Solution) -> int:
     if not kinds & {NOT_IDENTIFIED, NO_MAXIMUM} or not solution.trustworthy_value:
         return problem.size
     regular = solution.basis[:, solution.basis.any(axis=0)]
-    held = ~regular.any(axis=1)
+    held = np.asarray(~regular.any(axis=1))
     directions = np.c_[regular, np.eye(problem.size)[:, held]]
     counts = []
     for point in _general_points(problem, solution, regular, held):
