@@ -19,6 +19,7 @@ _DEPENDENT = 1e-3  # of a contrast's length, the part that one unit alone may de
 _AMPLE = 200  # degrees of freedom, beyond which an approximation moves no interval visibly
 _MOST_PRODUCTS = 2**24  # for one contrast's sum over pairs of units
 _MOST_JOINT = 2048  # restrictions times directions, for that sum
+_QUARTIC_SAVING = 16  # how much quicker one matrix product is than the sums over units
 _BATCH_NUMBERS = 2**18
 
 
@@ -47,9 +48,13 @@ class Freedom:
         contrasts = gradients @ self.root
         lengths = row_lengths(contrasts)[:, None]
         usable = np.flatnonzero(np.isfinite(lengths) & (lengths > 0))
-        df = np.full(len(gradients), np.inf)
-        for at in batches(usable, self._factors[:, :, 0].size + gradients.shape[1]):
-            df[at] = self._df(*((x[at] / lengths[at])[:, None] for x in (gradients, contrasts)))
+        df, squares = np.full(len(gradients), np.inf), contrasts.shape[1] ** 2
+        # A prediction has a contrast for every row, and must not visit every unit for each.
+        many = len(usable) > squares and squares**2 < _QUARTIC_SAVING * self._factors.size
+        numbers = squares if many else self._leverages.size
+        for at in batches(usable, numbers + gradients.shape[1]):
+            scaled = ((x[at] / lengths[at])[:, None] for x in (gradients, contrasts))
+            df[at] = self._df(*scaled, by_quartic=many)
         return df
 
     def joint(self, gradients: Array) -> float:
@@ -70,26 +75,53 @@ class Freedom:
     def _rest_norms(self) -> Array:
         return row_lengths(self.root) * self.rest**0.25
 
-    def _df(self, gradients: Array, contrasts: Array) -> Array:
+    @cached_property
+    def _total_share(self) -> Array:
+        rows = self._factors * np.sqrt(self.counts)[:, None, None]
+        return np.tensordot(rows, rows, ([0, 1], [0, 1]))
+
+    @cached_property
+    def _quartic(self) -> Array:
+        """The kept units' sum(Omega^2), as a quadratic form in a contrast's outer product."""
+        width, odds = self.root.shape[1], self._leverages / (1 - self._leverages)
+        own, adjusted, leaking = np.zeros((3, width**2, width**2))
+        scales = np.ones_like(odds), 1 / np.sqrt(1 - self._leverages), odds
+        for at in batches(np.arange(len(self.counts)), width**2):
+            for total, scale in zip((own, adjusted, leaking), scales):
+                flat = (self._factors[at].mT @ (self._factors[at] * scale[at])).reshape(len(at), -1)
+                total += flat.T * self.counts[at] @ flat
+        crossed = adjusted.reshape((width,) * 4).swapaxes(1, 2).reshape(adjusted.shape)
+        return own + crossed @ crossed - leaking
+
+    def _df(self, gradients: Array, contrasts: Array, by_quartic: bool = False) -> Array:
         """For sets of orthonormal contrasts, of shape (sets, restrictions, directions)."""
+        size = contrasts.shape[1]
+        # The fourth root of a sum of squared shares is a norm, so the entries' own bound it.
+        by_entries = ((np.abs(gradients) @ self._rest_norms) ** 2).sum(axis=1) ** 2
+        kept = (np.tensordot(contrasts, self._total_share, 1) * contrasts).sum(axis=(1, 2))
+        by_leverage = np.maximum(size - kept, 0) * min(size * self.rest_odds, self.rest_trace)
+        variance = 2 * np.minimum(by_entries, by_leverage)
+        if by_quartic:
+            outer = (contrasts.mT * contrasts).reshape(len(contrasts), -1)
+            variance += 2 * np.einsum("si,si->s", outer @ self._quartic, outer)
+        else:
+            variance = self._with_kept_units(contrasts, variance)
+        return np.maximum(size * (size + 1) / variance / self.span, 1)
+
+    def _with_kept_units(self, contrasts: Array, variance: Array) -> Array:
+        """Add their part to the total variance of the entries of the contrasts' sandwich."""
         (sets, size, width), (units, rank, _) = contrasts.shape, self._factors.shape
         along = contrasts.reshape(-1, width) @ self._factors.reshape(-1, width).T
         along = along.reshape(sets, size, units, rank).transpose(0, 2, 3, 1)
         leaking = along * np.sqrt(self._leverages / (1 - self._leverages))
-        variance = _pairing(along, along) @ self.counts
-
-        # The fourth root of a sum of squared shares is a norm, so the entries' own bound it.
-        by_entries = ((np.abs(gradients) @ self._rest_norms) ** 2).sum(axis=1) ** 2
-        left = np.maximum(size - np.einsum("sgrq,sgrq->sg", along, along) @ self.counts, 0)
-        variance += 2 * np.minimum(by_entries, left * min(size * self.rest_odds, self.rest_trace))
-
+        variance = variance + _pairing(along, along) @ self.counts
         between = _pairing(along, leaking) @ self.counts  # exact if the units are balanced
         if units and units * width**2 <= _MOST_PRODUCTS and size * width <= _MOST_JOINT:
             few = np.flatnonzero(size * (size + 1) < (_AMPLE + size) * (variance + between))
             for at in batches(few, size * width * max(units, size * width)):
                 between[at] = self._all_pairs(along[at])
                 between[at] -= _pairing(leaking[at], leaking[at]) @ self.counts
-        return np.maximum(size * (size + 1) / (variance + between) / self.span, 1)
+        return variance + between
 
     def _all_pairs(self, along: Array) -> Array:
         """The sum over every pair of units, from the second moments of Ha."""
