@@ -175,3 +175,36 @@ def test_bad_requests(fit, rows):
     ]:
         with pytest.raises((ml.ModelError, ml.DataError), match=message):
             run()
+
+
+def test_hac_errors_get_blocks():
+    y = np.convolve(np.random.default_rng(0).normal(size=402), [1, 1, 1], "valid")
+    boot = ml.fit(normal, y, covariance="hac", lags=7).bootstrap(1000)
+    sums = np.convolve(np.r_[y, y[:7]] - y.mean(), np.ones(8), "valid")
+    assert boot.kind == "blocks"
+    assert_spread(boot, "mu", np.sqrt(np.mean(sums**2) / 8 / 400))
+    with pytest.raises(ml.ModelError, match="lags"):
+        ml.fit(normal, y).bootstrap(10, kind="blocks")
+
+
+def test_the_edge_of_a_support_gets_no_interval():
+    @ml.model(start=ml.real(), scale=ml.positive())
+    def shifted(y, start, scale):
+        return jnp.where(y >= start, (start - y) / scale - jnp.log(scale), -jnp.inf)
+
+    with pytest.warns(ml.FitWarning, match="Not smooth"):
+        fit = ml.fit(shifted, SKEWED)
+    with pytest.warns(ml.FitWarning, match="No error or interval for start:"):
+        boot = fit.bootstrap(10)
+    assert np.isnan([*boot.confint()["start"], boot.standard_errors["start"]]).all()
+    assert np.isnan(boot.derive(lambda p: p["start"] + p["scale"]).confint()["derived"]).all()
+    assert np.isfinite(boot.confint()["scale"]).all()
+
+
+def test_one_treated_cluster_gets_no_interval():
+    labels = np.arange(30) // 3
+    fit = ml.fit(ml.regression(normal, mu="treated"), {"y": SKEWED, "treated": labels == 0})
+    with pytest.warns(ml.FitWarning, match="without one cluster"):
+        boot = fit.bootstrap(20, cluster=labels)
+    assert boot.n_failed == 0
+    assert np.isnan(boot.standard_errors["mu"]).tolist() == [False, True]

@@ -6,6 +6,8 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._errors import ModelError
+from mlefit._inference.quantities import Pinning
+from mlefit._inference.rays import Ray
 from mlefit._result.record import Record
 from mlefit._result.wald import normal_quantile, row_lengths, t_quantile
 from mlefit._solve.solution import NOT_SMOOTH
@@ -27,7 +29,7 @@ def on_support_edge(fit: Record) -> Array:
     return edge & rough
 
 
-def _model_root(fit: Record) -> Array:
+def model_root(fit: Record) -> Array:
     """The root of the covariance that the likelihood's own curvature gives."""
     problem, solution, _ = fit._live("A profile")
     return problem.layout.push(solution.point, solution.basis)
@@ -45,7 +47,7 @@ def interval_roots(fit: Record, gradients: Array, errors: Array, level: float) -
         roots[alone] = math.sqrt(-2 * math.log1p(-level))
     if not fit._estimator.robust:
         return roots
-    ratios = errors / row_lengths(gradients @ _model_root(fit))
+    ratios = errors / row_lengths(gradients @ model_root(fit))
     return np.where(errors > 0, t_quantile(level, fit._df_of(gradients, errors)) * ratios, np.nan)
 
 
@@ -61,10 +63,30 @@ def region_roots(fit: Record, pair: tuple[int, int], moves: Array, level: float)
         raise no_robust_error(f"{fit.labels[pair[0]]} with {fit.labels[pair[1]]}", fit)
     robust, own = (
         row_lengths(moves / errors @ np.linalg.pinv(root[entries] / errors[:, None]).T)
-        for root in (fit._root, _model_root(fit))
+        for root in (fit._root, model_root(fit))
     )
     hotelling = df * math.expm1(-2 * math.log1p(-level) / (df - 1))  # the quantile for two entries
     return math.sqrt(hotelling) * own / robust
+
+
+def allow_for_flattening(pinning: Pinning, rays: list[Ray]) -> None:
+    """Lower each ray's root to the mean of the profile's at the two Wald limits, if that is less.
+
+    A scaled fall can lie far out, where a free scale soaks up the misfit and the profile flattens.
+    This keeps the profile's skew, and gives a symmetric one exactly the Wald limits.
+    """
+    items, directions = np.array([r.item for r in rays]), np.array([r.direction for r in rays])
+    errors = row_lengths(pinning.roots)
+    whitening = np.linalg.pinv(np.nan_to_num(pinning.roots / errors[:, :, None]))[items]
+    lengths = row_lengths((whitening @ (directions / errors[items])[:, :, None])[:, :, 0])
+    moves = directions * (np.array([ray.root for ray in rays]) / lengths)[:, None]
+    items, moves, point = np.r_[items, items], np.r_[moves, -moves], pinning.solution.point
+    guesses = [point + pinning.tangents(items, moves), np.tile(point, (len(items), 1))]
+    pinned = pinning.maximize(items, pinning.center[items] + moves, guesses)
+    falls = np.where(pinned.settled, pinning.solution.value - pinned.value, np.nan)
+    for ray, root in zip(rays, np.sqrt(2 * falls).reshape(2, -1).mean(axis=0)):
+        if 0 < root < ray.root:
+            ray.root = float(root)
 
 
 def no_robust_error(name: str, fit: Record) -> ModelError:

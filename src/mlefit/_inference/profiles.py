@@ -84,7 +84,7 @@ def profile_curve(
         values = _grid(pinning, rays, limits, points)
         # A higher maximum may still turn up here, and must leave nothing behind.
         loglik = _heights(pinning, rays, values)
-        grid, ends = values, limits
+        grid, ends, root = values, limits, rays[0].root
         status = status_of(rays[0], ends[0]), status_of(rays[1], ends[1])
     interval = float(ends[0]), float(ends[1])
     curve = read_only(grid), read_only(loglik), interval, status, fit.loglik - root**2 / 2

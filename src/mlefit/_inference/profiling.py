@@ -10,7 +10,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._errors import ModelError, listing, warn
-from mlefit._inference.calibration import interval_roots, no_robust_error
+from mlefit._inference.calibration import allow_for_flattening, interval_roots, no_robust_error
 from mlefit._inference.intervals import Intervals
 from mlefit._inference.quantities import Pinning, Quantities
 from mlefit._inference.rays import HigherMaximum, Ray, follow, natural
@@ -63,6 +63,8 @@ def profiling(fit: Record, progress: bool | None, holder: str = "the result") ->
 
 def ends_of(pinning: Pinning, rays: list[Ray], labels: Sequence[str], outcome: Outcome) -> Array:
     """The rays' ends on the natural scale: a bound, or an infinity, where one is open."""
+    if pinning.robust:
+        allow_for_flattening(pinning, rays)
     (follow_functions if pinning.derived else follow)(pinning, rays)
     if doubtful := dict.fromkeys(labels[ray.item] for ray in rays if not ray.settled):
         outcome.caution(

@@ -56,6 +56,7 @@ class Pinning:
     def __init__(self, fit: Record, quantities: Quantities, groups: Array) -> None:
         self.problem, self.solution, _ = fit._live("A profile")
         self.layout, self.derived = self.problem.layout, quantities.derived
+        self.robust = fit._estimator.robust
         self.groups, self.coordinates = groups, quantities.coordinates[groups]
         self.low, self.high = quantities.low[groups], quantities.high[groups]
         self.bounded = np.isfinite(self.low) | np.isfinite(self.high)

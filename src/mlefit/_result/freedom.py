@@ -60,8 +60,10 @@ class Freedom:
     def joint(self, gradients: Array) -> float:
         """The degrees of freedom of the Wishart that matches several quantities' covariance."""
         gradients = gradients / row_lengths(gradients @ self.root)[:, None]
-        left, singular, contrasts = np.linalg.svd(gradients @ self.root, full_matrices=False)
-        return float(self._df(((left / singular).T @ gradients)[None], contrasts[None])[0])
+        left, singular, right = np.linalg.svd(gradients @ self.root, full_matrices=False)
+        # Of all orthonormal sets this is nearest to the entries, whose bounds are the tightest.
+        gradients = left / singular @ left.T @ gradients
+        return float(self._df(gradients[None], (left @ right)[None])[0])
 
     @cached_property
     def _factors(self) -> Array:

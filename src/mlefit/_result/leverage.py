@@ -21,6 +21,7 @@ _LIGHT = 1e-3  # units below this leverage leave every contrast 1,000 degrees of
 _FEW_UNITS = 1000  # are all kept, however light
 _TYPICAL_RANK = 10  # at most, over which a cluster's total leverage is taken to be spread
 _KEPT_NUMBERS = 2**17  # or as many as in the covariance
+_FEW_CLUSTERS = 200  # get 8 times the room, since their degrees of freedom show in an interval
 _CACHED_NUMBERS = 2**24
 
 Rows = Callable[[Problem], Iterable[tuple[slice, Array]]]
@@ -32,6 +33,7 @@ class _Tally:
 
     contrasts: Array  # of the entries, each of unit length
     edges: Array
+    room: int  # for the numbers in the shares that are kept
     kept: list[tuple[Array, Array]] = field(default_factory=list)  # shares, and their counts
     lone: list[Array] = field(default_factory=list)
     rest: Array = field(default_factory=lambda: np.zeros(1))
@@ -62,7 +64,7 @@ class _Tally:
                 self.lone.append(np.pad(shares[:, :, at][alone], [(0, 0), widths]))
                 shares[:, :, at][alone] = 0
         self.kept.append((shares[:, shares.any(axis=(0, 2))], counts))
-        if sum(shares.size for shares, _ in self.kept) > 4 * self._room:
+        if sum(shares.size for shares, _ in self.kept) > 4 * self.room:
             self.trim()
 
     def merge(self, other: "_Tally") -> None:
@@ -71,17 +73,13 @@ class _Tally:
         for shares, counts in other.kept:
             self.add(shares, counts)
 
-    @property
-    def _room(self) -> int:
-        return max(_KEPT_NUMBERS, int(self.edges[-1]) ** 2)
-
     def trim(self) -> tuple[Array, Array]:
         """Keep the heaviest units that there is room for, and return them."""
         width, rank = self.edges[-1], max((shares.shape[1] for shares, _ in self.kept), default=0)
         weights = [np.einsum("grd,grd->g", shares, shares) for shares, _ in self.kept]
         ordered = np.sort(np.concatenate([[0.0], *weights]))[::-1]
         # Equal units stay or go together, whatever their order.
-        least = ordered[min(self._room // max(rank * width, 1), len(ordered) - 1)] * (1 + 1e-4)
+        least = ordered[min(self.room // max(rank * width, 1), len(ordered) - 1)] * (1 + 1e-4)
         heavy = [(np.zeros((0, rank, width)), np.zeros(0))]
         for (shares, counts), weight in zip(self.kept, weights):
             for at in batches(np.flatnonzero(weight <= least), rank * width // 8):
@@ -123,7 +121,9 @@ def measure_freedom(problem: Problem, solution: Solution, estimator: Estimator) 
             weights = row_weights(part, at)[:, None]
             yield at, vectors @ whitening * (weights if part.table.sampling else np.sqrt(weights))
 
-    start = partial(_Tally, np.nan_to_num(root / row_lengths(root)[:, None]), edges)
+    few = 0 < (estimator.clusters or 0) <= _FEW_CLUSTERS
+    room = max(_KEPT_NUMBERS * (8 if few else 1), int(edges[-1]) ** 2)
+    start = partial(_Tally, np.nan_to_num(root / row_lengths(root)[:, None]), edges, room)
     tally = start()
     if estimator.clusters:
         _add_clusters(tally, problem, whitened, estimator.clusters)
