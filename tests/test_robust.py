@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from common import design, flagged, linear, log_normal, logit, normal, poisson, rng
+from jax.scipy.special import log_ndtr
 from numpy.testing import assert_allclose
 from scipy import linalg, stats
 
@@ -19,11 +20,25 @@ CLUSTER = np.arange(12).repeat([4, 20, 9, 15, 6, 18, 12, 7, 25, 10, 8, 16])
 X = design(CLUSTER < 3, np.exp(np.sin(1.7 * ROW)), np.cos(2.3 * CLUSTER))
 SIGNAL = np.sin(ROW**2.0) + 0.5 * np.sin(5.0 * CLUSTER) + 0.3 * X[:, 2]
 WEIGHTS = 1.0 + ROW % 4
+
+
+@ml.model(beta=ml.real("X"))
+def probit(y, X, beta):
+    return log_ndtr((2 * y - 1) * (X @ beta))
+
+
+@ml.model(beta=ml.real("X"), shape=ml.positive())
+def gamma(y, X, beta, shape):
+    return ml.distributions.gamma(y, shape, jnp.exp(X @ beta) / shape)
+
+
 CASES = {
     "linear": (linear, SIGNAL, {}),
     "weighted": (linear, SIGNAL, {"sampling_weights": WEIGHTS}),
     "logit": (logit, 1.0 * (SIGNAL > 0.3), {}),
     "poisson": (poisson, np.floor(np.exp(SIGNAL + 0.5)), {}),
+    "probit": (probit, 1.0 * (SIGNAL > 0.3), {}),
+    "gamma": (gamma, np.exp(SIGNAL), {}),
 }
 # clubSandwich's CR2: coef_test's df_Satt for each coefficient, then Wald_test's df_denom for all
 # but the intercept.
@@ -36,6 +51,10 @@ CLUB_SANDWICH = {
     ("logit", "row"): [71.30686, 46.65422, 85.22256, 54.08231, 64.47509],
     ("poisson", "cluster"): [8.801676, 2.716193, 7.664192, 5.643962, 3.854555],
     ("poisson", "row"): [82.44652, 39.51455, 83.70047, 46.9772, 61.52871],
+    ("probit", "cluster"): [9.465686, 3.369524, 8.813813, 6.07042, 4.10174],
+    ("probit", "row"): [71.95441, 47.66617, 84.61721, 53.9156, 65.14807],
+    ("gamma", "cluster"): [9.440577, 3.532578, 8.588459, 6.065654, 4.094065],
+    ("gamma", "row"): [73.08752, 49.41054, 83.79863, 53.49357, 65.81607],
 }
 MEANS = rng(0).normal(size=4).repeat(50) + 0.3 * rng(1).normal(size=200)
 FOURS = np.arange(4).repeat(50)

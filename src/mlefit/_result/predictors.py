@@ -78,18 +78,17 @@ def _place(coordinate: int, factors: Array, found: list[Predictor]) -> None:
 
 def _factors(problem: Problem, point: Array, move: Array) -> Array:
     """How the scores change, by coordinate, kind of change and sampled row."""
-    sample = _spread(problem, np.zeros(0, dtype=int))
+    sample = sample_of(problem)
     for _ in range(30):
         if np.isfinite(sample.values(np.array([point + move, point - move]))).all():
             break
         move = move / 2
     here = _scores(sample, point + move)
     if sample is not problem and (unseen := (move != 0) & ~here.any(axis=0)).any():
-        sample = _spread(problem, _rows_acted_on(problem, point + move, unseen))
+        sample = sample_of(problem, _rows_acted_on(problem, point + move, unseen))
         here = _scores(sample, point + move)
-    other = _with_other_response(sample)
-    possible = other is not None and np.isfinite(other.values((point + move)[None])[0])
-    changed = _scores(other, point + move) if other and possible else here
+    other = with_other_response(sample, point + move)
+    changed = _scores(other, point + move) if other else here
     factors = np.array([_scores(sample, point - move) / here, changed / here])
     factors[1, changed == here] = np.nan
     return np.where(np.isfinite(factors) & (factors != 0), factors, np.nan).transpose(2, 0, 1)
@@ -100,12 +99,12 @@ def _scores(problem: Problem, point: Array) -> Array:
     return np.concatenate(blocks) / natural_slopes(problem.layout, point)
 
 
-def _spread(problem: Problem, extra: Array) -> Problem:
+def sample_of(problem: Problem, extra: Array | None = None) -> Problem:
     """Rows from all over the data, and the `extra` ones."""
     if problem.model.joint or problem.n_rows <= _SAMPLE:
         return problem
     rows = np.random.default_rng(0).choice(problem.n_rows, _SAMPLE, replace=False)
-    return problem.on(problem.table.take(np.union1d(rows, extra)))
+    return problem.on(problem.table.take(np.union1d(rows, rows if extra is None else extra)))
 
 
 def _rows_acted_on(problem: Problem, point: Array, coordinates: Array) -> Array:
@@ -117,12 +116,19 @@ def _rows_acted_on(problem: Problem, point: Array, coordinates: Array) -> Array:
     return first[first >= 0]
 
 
-def _with_other_response(problem: Problem) -> Problem | None:
-    """Every row with another of the data's responses. The least are the likeliest to be allowed."""
+def with_other_response(problem: Problem, point: Array, rank: int = 0) -> Problem | None:
+    """Every row with another of the data's responses, if the model allows that at a point.
+
+    It is the one of this `rank` among those that differ from the row's own. The least are the
+    likeliest to be allowed.
+    """
     name, table = problem.model.response, problem.table
     response = table.columns.get(name)
-    if problem.model.joint or response is None or response.ndim > 1 or not np.ptp(response) > 0:
+    if problem.model.joint or response is None or response.ndim > 1:
         return None
-    least, second = np.unique(response)[:2]
-    changed = np.asarray(np.where(response == least, second, least))
-    return problem.on(replace(table, columns={**table.columns, name: changed}))
+    if len(values := np.unique(response)) < 2:
+        return None
+    rank = min(rank, len(values) - 2)
+    changed = np.asarray(np.where(response > values[rank], values[rank], values[rank + 1]))
+    other = problem.on(replace(table, columns={**table.columns, name: changed}))
+    return other if np.isfinite(other.values(point[None])[0]) else None
