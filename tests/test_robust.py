@@ -208,6 +208,14 @@ def test_one_treated_row():
         ml.fit(linear, data).with_covariance("sandwich")
 
 
+def test_many_fits_find_the_group_with_one_treated_row():
+    data = {"y": SIGNAL, "X": design((ROW == 7) | (ROW > 120))}
+    with pytest.warns(ml.FitWarning, match="few clusters 1"):
+        fits = ml.fit_many(linear, data, by=ROW // 75, covariance="sandwich")
+    assert np.isnan(fits.standard_errors["beta"]).tolist() == [[False, True], [False, False]]
+    assert_allclose(df_of(fits[1])[1], by_definition(data["X"][75:], ROW[75:], [0, 1]), 1e-5)
+
+
 def test_the_clusters_own_effects_leave_a_slope_its_error():
     data = {"y": SIGNAL, "X": np.c_[X[:, 2], np.eye(12)[CLUSTER]]}
     effects = " ".join(f"beta[{k}]" for k in range(1, 13))

@@ -167,13 +167,12 @@ def fit_many(
     failures = _unusable_groups(model, table)
     parts: list[tuple[Problem, batch.Solutions]] = []
 
-    def make_fit(index: int) -> Fit:
+    def make_fit(index: int, errors_only: bool = False) -> Fit:
         problem, solutions = parts[places[index, 0]]
         alone = problem.only(places[index, 1])
         alone.n_dropped = 0  # the table's count is for all groups together
-        return Fit._of(
-            alone, solutions[places[index, 1]], choose_estimator(alone, covariance, None, False)
-        )
+        estimator = choose_estimator(alone, covariance, None, False)
+        return Fit._of(alone, solutions[places[index, 1]], estimator, errors_only)
 
     problems: list[tuple[FitProblem, ...]] = [()] * count
     with progress_bar(progress, f"Fitting {model.name}", "fits", count - len(failures)) as advance:
@@ -195,7 +194,7 @@ def fit_many(
             failures |= {groups[index]: message for index, message in solutions.errors.items()}
             for group in groups[list(solutions.special)] if plain else groups:
                 if group not in failures:
-                    one = make_fit(group)
+                    one = make_fit(group, errors_only=True)
                     errors[group], problems[group] = one._errors, one.problems
     for group, message in failures.items():
         problems[group] = (FitProblem(NOT_CONVERGED, everything, f"Not fitted: {message}"),)

@@ -53,8 +53,8 @@ class Freedom:
         many = len(usable) > squares and squares**2 < _QUARTIC_SAVING * self._factors.size
         numbers = squares if many else self._leverages.size
         for at in batches(usable, numbers + gradients.shape[1]):
-            scaled = ((x[at] / lengths[at])[:, None] for x in (gradients, contrasts))
-            df[at] = self._df(*scaled, by_quartic=many)
+            scale = lengths[at, None]
+            df[at] = self._df(gradients[at, None] / scale, contrasts[at, None] / scale, many)
         return df
 
     def joint(self, gradients: Array) -> float:

@@ -16,6 +16,7 @@ from mlefit._result.wald import row_lengths
 from mlefit._solve.solution import Solution
 
 _ALONE = 1 - 1e-6  # a leverage that counts as 1
+_COLLAPSED = 0.03  # a robust error over the model's, far above what that leverage leaves
 _NO_LEVERAGE = 1e-13
 _LIGHT = 1e-3  # units below this leverage leave every contrast 1,000 degrees of freedom
 _FEW_UNITS = 1000  # are all kept, however light
@@ -136,6 +137,13 @@ def measure_freedom(problem: Problem, solution: Solution, estimator: Estimator) 
     shares, counts = tally.trim()
     rest = np.zeros(len(root)) + tally.rest, tally.odds, tally.trace
     return Freedom(root, edges, shares, counts, lone, *rest, estimator.span)
+
+
+def may_rest_on_one_unit(solution: Solution, root: Array) -> bool:
+    """A quick screen: along such a direction every score is zero, and so is the sandwich."""
+    basis = solution.basis[:, solution.basis.any(axis=0)]
+    ratios = np.linalg.svd(np.linalg.lstsq(basis, root)[0], compute_uv=False)
+    return not ratios.min(initial=1) > _COLLAPSED * ratios.max(initial=1)
 
 
 def _remembering(rows: Rows, problem: Problem) -> Rows:

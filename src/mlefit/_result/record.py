@@ -15,7 +15,7 @@ from mlefit._problem.entries import Entries
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import Estimator, covariance_root
 from mlefit._result.freedom import Freedom
-from mlefit._result.leverage import measure_freedom
+from mlefit._result.leverage import may_rest_on_one_unit, measure_freedom
 from mlefit._result.redundancy import count_parameters
 from mlefit._result.verdict import FitProblem, describe, few_clusters
 from mlefit._result.wald import row_lengths, wald_interval
@@ -72,7 +72,10 @@ class Record:
     _source: Source | None = None
 
     @classmethod
-    def _of(cls, problem: Problem, solution: Solution, estimator: Estimator) -> Self:
+    def _of(
+        cls, problem: Problem, solution: Solution, estimator: Estimator, errors_only: bool = False
+    ) -> Self:
+        """With `errors_only` the problems and errors are right, but intervals may not be."""
         layout, table = problem.layout, problem.table
         entries, values = layout.entries, read_only(layout.natural(solution.point))
         root, estimator = covariance_root(problem, solution, estimator)
@@ -82,7 +85,8 @@ class Record:
             return Point(entries.split(natural), value * table.weight_scale)
 
         problems = [describe(finding, entries, values) for finding in solution.findings]
-        if freedom := measure_freedom(problem, solution, estimator):
+        wanted = estimator.robust and (not errors_only or may_rest_on_one_unit(solution, root))
+        if freedom := measure_freedom(problem, solution, estimator) if wanted else None:
             named = {label for other in problems for label in other.parameters}
             lost = compress(entries.labels, freedom.unsupported(np.eye(len(values))))
             if labels := tuple(label for label in lost if label not in named):
