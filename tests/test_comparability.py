@@ -19,6 +19,7 @@ SIZES = rng(0).gamma(2, 3, 200)
 COUNTS = rng(1).poisson(1.5, 200)
 LIFE = 100 * rng(2).weibull(1.5, 200)
 TRIAL = {"y": np.minimum(LIFE, 100), "died": LIFE < 100}
+FLOORED = np.maximum(SIZES - 4, 0)
 location_scale = ml.model(mu=ml.real(), sigma=ml.positive())
 mean = ml.model(mu=ml.positive())
 
@@ -46,6 +47,11 @@ def own_exponential(y, mu):
 @mean
 def own_survival(y, died, mu):
     return -y / mu - died * jnp.log(mu)
+
+
+@location_scale
+def own_tobit(y, mu, sigma):
+    return jnp.where(y <= 0, jax.scipy.stats.norm.logcdf(0, mu, sigma), log_normal(y, mu, sigma))
 
 
 def stored(fit):
@@ -102,6 +108,7 @@ REFUSED = {
     "an event": (ml.censored(ready.weibull, event="died"), ready.weibull, TRIAL, "censored rows"),
     "a limit": (ml.censored(ready.normal, right=100), ready.normal, LIFE, "censored rows"),
     "own censoring": (own_survival, ready.exponential, TRIAL, "censored"),
+    "own limit": (own_tobit, ready.normal, FLOORED, "probability to some rows"),
     "other censoring": (
         ml.censored(ready.exponential, right=90),
         ml.censored(ready.exponential, event="died"),
@@ -130,6 +137,7 @@ ACCEPTED = {
         ml.censored(ready.exponential, event="died"),
         TRIAL,
     ),
+    "own limit": (own_tobit, ml.censored(ready.normal, left=0), FLOORED),
     "zeros and ones": (
         ml.model(p=ml.unit_interval())(lambda y, p: y * jnp.log(p) + (1 - y) * jnp.log1p(-p)),
         ready.bernoulli,

@@ -62,6 +62,7 @@ class Masses:
         """
         is_shared = np.arange(len(self.ends)) < self._shared
         usable = np.arange(len(self.ends)) != self._shared
+        usable &= ~self._mimics_an_atom()
         least = np.where(is_shared, self.curves.least, self.observed)
         most = np.where(is_shared, self.curves.most, self.observed)
         lows = np.flatnonzero(usable & (self.ends <= least))
@@ -78,6 +79,18 @@ class Masses:
                 atoms = (0.0, self._atom(lows[low]), self._atom(highs[high]))
                 return {atom for atom, used in zip(atoms, (at_zero, at_low, at_high)) if used}
         return None
+
+    def _mimics_an_atom(self) -> Array:
+        """Ends one unit beyond a censoring limit, past which the formula keeps its probability.
+
+        That stretch has the atom's mass, as if it were a density.
+        """
+        mimics, heights = np.zeros(len(self.ends), dtype=bool), self.heights[:-1]
+        for limit, step in (
+            () if self.discrete else ((self.curves.least, -1), (self.curves.most, 1))
+        ):
+            mimics |= (self.ends == limit + step) & (heights == heights[self.ends == limit][0])
+        return mimics
 
     def _atom(self, end: int) -> Atom:
         own = end - self._shared - 1
