@@ -150,4 +150,4 @@ def test_an_interrupt_stops_a_fit(monkeypatch):
 
     monkeypatch.setattr(sys, "stderr", Interrupting())
     with pytest.raises(KeyboardInterrupt):
-        ml.fit(ml.model(a=ml.real())(lambda y, a: -((y - a) ** 4)), TREES, progress=True)
+        ml.fit(ml.mixture(ml.distributions.normal, 3), np.sin(np.arange(5000)), progress=True)

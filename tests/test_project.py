@@ -34,7 +34,18 @@ LAYERS = [
         "distributions",
         "_blocks",
     ),
-    *("optimizers", "_problem", "_solve", "_result", "_display", "_inference", "_api", "__init__"),
+    *(
+        "optimizers",
+        "_trace",
+        "_backend",
+        "_problem",
+        "_solve",
+        "_result",
+        "_display",
+        "_inference",
+        "_api",
+        "__init__",
+    ),
 ]
 
 

@@ -1,5 +1,6 @@
 """Array types, size limits, and the numerical scope that public calls run in."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -20,18 +21,31 @@ MAX_GRID_POINTS = 4_000_000
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+_SETTINGS: list[tuple[Any, object]] = [
+    (jax.enable_x64, True),
+    (jax.debug_nans, False),
+    (jax.debug_infs, False),
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.numpy_rank_promotion, "allow"),
+]
+
 jax.config.update("jax_enable_x64", True)
 
 
 def double_precision(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Run in 64-bit mode, which JAX sets per thread, and let NumPy overflow quietly.
 
-    Searching meets infinities on purpose; every result is tested for them explicitly.
+    Searching meets infinities on purpose; every result is tested for them explicitly. So the
+    user's own checks on JAX, for NaNs, mixed types and the like, are set aside meanwhile.
     """
 
     @functools.wraps(function)
     def scoped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with jax.enable_x64(True), np.errstate(all="ignore"):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(np.errstate(all="ignore"))
+            for setting, wanted in _SETTINGS:
+                if setting.value != wanted:
+                    stack.enter_context(setting(wanted))
             return function(*args, **kwargs)
 
     return scoped

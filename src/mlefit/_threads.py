@@ -1,32 +1,42 @@
 """Share work that releases the interpreter's lock among the cores."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
+
+import jax
 
 from mlefit._base import double_precision
 
 _T = TypeVar("_T")
-_CORES = min(os.cpu_count() or 1, 8)
+_USABLE = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+CORES = min(_USABLE or 1, 8)
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_CORES, "mlefit")
+    return ThreadPoolExecutor(CORES, "mlefit")
 
 
 def on_all_cores(run: Callable[[Any], _T], jobs: Sequence[Any]) -> list[_T]:
     """The result of each job, in order. The calling thread takes a share, so Ctrl-C reaches it."""
-    count = min(_CORES, len(jobs))
+    count = min(CORES, len(jobs))
     if count < 2:
         return [run(job) for job in jobs]
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
 
     @double_precision
     def share(start: int) -> list[_T]:
-        return [run(job) for job in jobs[start::count]]
+        with jax.default_device(device):  # which JAX sets per thread
+            return [run(job) for job in jobs[start::count]]
 
-    others = [_pool().submit(share, start) for start in range(1, count)]
-    shares = [share(0), *(other.result() for other in others)]
+    others: dict[int, Future[list[_T]]] = {}
+    # Once the main thread has ended, Python gives no more work to others.
+    with contextlib.suppress(RuntimeError):
+        for start in range(1, count):
+            others[start] = _pool().submit(share, start)
+    shares = [others[k].result() if k in others else share(k) for k in range(count)]
     return [shares[index % count][index // count] for index in range(len(jobs))]

@@ -15,6 +15,7 @@ from mlefit._errors import ModelError, listing
 from mlefit._problem import faults
 from mlefit._problem.assembly import make_layout, make_problem
 from mlefit._problem.layout import Layout
+from mlefit._problem.limits import derivatives_from_inside
 from mlefit._problem.problem import Problem
 from mlefit._progress import progress_bar
 
@@ -58,12 +59,15 @@ def loglik(
 
 
 def _derivatives(problem: Problem, points: Array) -> tuple[Array, Array]:
-    value, gradient, hessian = problem.derivatives(points)
-    if not np.isfinite(value[0]):
+    entries = problem.layout.entries
+    value, gradient, hessian = derivatives_from_inside(
+        problem, points[0], entries.low, entries.high
+    )
+    if not np.isfinite(value):
         raise faults.impossible_rows(problem, points)
     if not np.isfinite(hessian).all():
         raise faults.no_derivatives(problem, points[0])
-    return gradient[0], hessian[0]
+    return gradient, hessian
 
 
 @double_precision

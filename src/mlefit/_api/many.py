@@ -19,9 +19,9 @@ from mlefit._display.summary import words
 from mlefit._errors import DataError, ModelError, listing, suggestion, warn
 from mlefit._problem import faults
 from mlefit._problem.assembly import make_layout
+from mlefit._problem.density import trace_density
 from mlefit._problem.entries import Entries
 from mlefit._problem.problem import Problem
-from mlefit._problem.tracing import trace_density
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import choose_estimator
 from mlefit._result.verdict import FitProblem
@@ -29,6 +29,7 @@ from mlefit._result.wald import row_lengths
 from mlefit._solve import batch
 from mlefit._solve.solution import NOT_CONVERGED
 from mlefit._solve.solver import maximize
+from mlefit._trace.snapshots import snapshot
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -180,7 +181,7 @@ def fit_many(
             density = trace_density(
                 model, layout, rows.take(np.arange(lengths[0])) if model.joint else rows
             )
-            problem = Problem(model, layout, density, rows, lengths)
+            problem = Problem(snapshot(model), layout, density, rows, lengths)
             plain = choose_estimator(problem, covariance, None, False).kind == "hessian"
             if np.isnan(given).all() and layout.size:
                 solutions = batch.search(problem, seed, advance)

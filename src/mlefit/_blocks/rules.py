@@ -75,7 +75,7 @@ def _guarded(model: Model, name: str, values: Row, needed: Any) -> jax.Array:
 
     Elsewhere, as at time zero or outside the support, a hand-written rule often has NaN
     derivatives. A `where` on the result stops those in forward mode, and one on the arguments
-    stops them in reverse mode. The compiler merges the two evaluations.
+    stops them in reverse mode. The two evaluations share a trace, and are merged when run.
     """
     function = getattr(model, name)
     if jnp.ndim(values.get(model.response, 0)):
@@ -83,10 +83,17 @@ def _guarded(model: Model, name: str, values: Row, needed: Any) -> jax.Array:
     moving = {
         key: values[key] for key in (*model.parameters, model.response, EXACT) if key in values
     }
-    plain = call_by_name(function, values | jax.lax.stop_gradient(moving))
+    evaluate = jax.jit(lambda own: call_by_name(function, values | own))
+    plain = jax.lax.stop_gradient(evaluate(moving))
     live = needed & jnp.isfinite(plain) & (name == "log_density" or plain < 0)
-    gated = jax.tree.map(lambda v: jnp.where(live, v, jax.lax.stop_gradient(v)), moving)
-    return jnp.where(live, call_by_name(function, values | gated), jnp.where(needed, plain, -1.0))
+    gated = jax.tree.map(lambda value: gate(live, value), moving)
+    return jnp.where(live, evaluate(gated), jnp.where(needed, plain, -1.0))
+
+
+@jax.jit
+def gate(live: jax.Array, value: jax.Array) -> jax.Array:
+    """The value, which passes derivatives back only where `live`. A graph skips it by name."""
+    return jnp.where(live, value, jax.lax.stop_gradient(value))
 
 
 def needing(row: Row, needed: Any = True) -> Row:

@@ -1,6 +1,6 @@
 """Functions of the parameters, with errors by the delta method."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlefit._backend.maps import ParameterMap
 from mlefit._base import Array, Value, double_precision, read_only, whole_number
-from mlefit._declare.constraints import from_free
+from mlefit._declare.constraints import from_free, real
 from mlefit._display.report import (
     Displayed,
     Report,
@@ -25,12 +26,14 @@ from mlefit._inference.intervals import remark
 from mlefit._inference.profiles import Profile, profile_curve
 from mlefit._inference.profiling import profile_limits
 from mlefit._inference.quantities import Quantities
+from mlefit._problem.density import explained
 from mlefit._problem.entries import Entries
-from mlefit._problem.reuse import compiled
-from mlefit._problem.tracing import explained
 from mlefit._result.record import Record
 from mlefit._result.wald import row_lengths, wald_interval
 from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH
+from mlefit._trace.fingerprint import fingerprint
+from mlefit._trace.parameters import Piece
+from mlefit._trace.reuse import freeze
 
 PROBE = 3  # standard errors out, to tell a constant from a step or a function that has levelled off
 
@@ -45,13 +48,11 @@ class Formula:
     """A user's function of the estimates dict, frozen as a program of the flat entries."""
 
     entries: Entries  # of its result
-    program: Any  # its first column is the result, the rest its Jacobian
+    program: ParameterMap
     named: bool  # whether the function returns a dict
 
     @classmethod
-    def of(
-        cls, function: Any, parameters: Entries, values: Array, truths: bool = False
-    ) -> "Formula":
+    def of(cls, function: Any, parameters: Entries, truths: bool = False) -> "Formula":
         """With `truths`, a result of true or false counts as 1 or 0."""
         if not callable(function):
             raise ModelError(
@@ -62,9 +63,9 @@ class Formula:
         shapes: dict[str, tuple[int, ...]] = {}
         named = False
 
-        def flat(at: Any) -> Any:
+        def flat(*values: Any) -> Any:
             nonlocal named
-            result = function(parameters.split(at))
+            result = function(dict(zip(parameters.shapes, values)))
             named = isinstance(result, Mapping)
             given = result if named else {name: result}
             parts = {str(key): jnp.asarray(part) for key, part in given.items()}
@@ -78,22 +79,28 @@ class Formula:
             shapes.update((key, part.shape) for key, part in parts.items())
             return jnp.concatenate([part.astype(float).ravel() for part in parts.values()])
 
-        def with_jacobian(frozen: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda at: jnp.column_stack([frozen(at), jax.jacfwd(frozen)(at)])
-
+        inputs = [jax.ShapeDtypeStruct(shape, float) for shape in parameters.shapes.values()]
         try:
-            program = compiled("derive", flat, [values], with_jacobian)
+            frozen = freeze(flat, *inputs, transparent=fingerprint(function) is not None)
         except Exception as error:
             context = f"It gets a dict of {listing(parameters.shapes)}, and must return numbers."
             raise explained("The function", error, context) from error
         labels = tuple(label for item in shapes.items() for label in entry_labels(*item))
         unbounded = np.full(len(labels), np.inf)
-        return cls(Entries(shapes, labels, -unbounded, unbounded), program, named)
+        pieces = [Piece(key, real(shape), 0) for key, shape in parameters.shapes.items()]
+        return cls(
+            Entries(shapes, labels, -unbounded, unbounded), ParameterMap(pieces, frozen), named
+        )
 
     def at(self, values: Array) -> tuple[Array, Array]:
         """The flat result and its Jacobian."""
-        both = np.asarray(self.program(values))
-        return both[:, 0], both[:, 1:]
+        return self.each(values[None])[0], self.program.jacobian(values[None], np.zeros(0))[0]
+
+    def each(self, values: Array) -> Array:
+        """The flat result for each row of flat entries."""
+        return self.program.values(values, np.zeros(0)).reshape(
+            len(values), len(self.entries.labels)
+        )
 
 
 def _tainted(fit: Record) -> Array:
@@ -110,7 +117,7 @@ def _varies(fit: Record, formula: Formula, values: Array) -> Array:
     ordinary = from_free(np.full(len(fit._values), 0.1), fit._entries.low, fit._entries.high)
     moves = PROBE * np.r_[fit._root.T, -fit._root.T]
     probes = [np.where(_tainted(fit), ordinary, fit._values), *(fit._values + moves)]
-    return np.any([differs(formula.at(probe)[0], values) for probe in probes], axis=0)
+    return np.asarray(differs(formula.each(np.array(probes)), values).any(axis=0))
 
 
 def undetermined(fit: Record, depends: Array, errors: Array, changes: Array) -> Array:
@@ -137,7 +144,7 @@ class Derived(Displayed):
 
     @classmethod
     def of(cls, fit: Record, function: Any) -> "Derived":
-        formula = Formula.of(function, fit._entries, fit._values)
+        formula = Formula.of(function, fit._entries)
         values, jacobian = formula.at(fit._values)
         if not np.isfinite(values).all():
             raise ModelError(
@@ -216,12 +223,10 @@ class Derived(Displayed):
         self._fit._live("A profile")
         formula, entries = self._formula, self._entries
         assert formula is not None
-
-        def function(at: Any) -> Any:
-            return formula.program.__wrapped__(at)[:, 0]
-
         ends, coordinates = (entries.low, entries.high), np.full(len(self._values), -1)
-        return Quantities(entries.labels, self._values, *ends, coordinates, function, derived=True)
+        return Quantities(
+            entries.labels, self._values, *ends, coordinates, formula.program.function
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         arrays = self._values, self._root, self._gradients

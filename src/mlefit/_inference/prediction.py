@@ -150,13 +150,12 @@ def predict(
         result = _call(function, values | _row_parameters(model, values))
         return result if isinstance(result, Mapping) else {"prediction": result}
 
-    rule, sloped = RowRule(problem, quantities), RowRule(problem, quantities, slopes=True)
+    rule, point = RowRule(problem, quantities), fit._live("Prediction").solution.point
     columns, parts = _rows_for(problem, rule, data), []
     for start in range(0, len(next(iter(columns.values()))), _CHUNK):
         rows = {name: values[start : start + _CHUNK] for name, values in columns.items()}
         evaluate = partial(rule.flat, columns=rows, extra=quantile or 0.0)
-        both = sloped.flat(fit._live("Prediction").solution.point, rows, quantile or 0.0)
-        values, slopes = both[:, :, 0], both[:, :, 1:]
+        values, slopes = evaluate(point), rule.slopes(point, rows, quantile or 0.0)
         errors = _errors(fit, evaluate, values, slopes)
         if quantile is not None and model.discrete:
             errors[:] = np.nan

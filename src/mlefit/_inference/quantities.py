@@ -1,23 +1,22 @@
 """Quantities that can be profiled, and the maximum of the likelihood when they are pinned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from mlefit._backend.maps import ParameterMap
 from mlefit._base import Array
 from mlefit._declare.constraints import free_slope, from_free, to_free
 from mlefit._errors import ModelError
-from mlefit._problem.problem import Derivatives, Problem
-from mlefit._problem.reuse import compiled
+from mlefit._problem.problem import Derivatives
 from mlefit._result.record import Record
 from mlefit._result.wald import row_lengths
 from mlefit._solve.ascent import ascend
 from mlefit._solve.objective import polish
 from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH
+from mlefit._trace.reuse import Frozen
 
 _STIFFNESS = 1e4  # of a penalty, relative to the likelihood's own curvature
 _MOST_PAID = 5e-3  # of the log-likelihood to a penalty, for its bridge to the target to be sound
@@ -35,15 +34,18 @@ class Quantities:
     low: Array
     high: Array
     coordinates: Array  # the free coordinate that each one is, or -1
-    function: Callable[[Any], Any]  # traced, from the natural entries to all the quantities
-    derived: bool = False  # a user's function, whose range is not known
+    function: Frozen | None = None  # the user's, whose range is not known; or else the entries
+
+    @property
+    def derived(self) -> bool:
+        return self.function is not None
 
     @classmethod
     def entries_of(cls, fit: Record) -> "Quantities":
         layout, entries = fit._live("A profile").problem.layout, fit._entries
         coordinates = np.full(len(entries.labels), -1)
         coordinates[layout.owners[layout.owners >= 0]] = np.flatnonzero(layout.owners >= 0)
-        return cls(entries.labels, fit._values, entries.low, entries.high, coordinates, jnp.asarray)
+        return cls(entries.labels, fit._values, entries.low, entries.high, coordinates)
 
 
 class Pinning:
@@ -69,7 +71,7 @@ class Pinning:
         self.center = np.where(self.penalized, self.center, point[self.coordinates])
         self.gradients = np.eye(len(point))[self.coordinates]
         if self.penalized.any():
-            self._program = _compile(self.problem, quantities.function)
+            self._map = ParameterMap(self.layout.pieces, quantities.function)
         for at in map(tuple, np.argwhere(self.penalized)):
             slope = free_slope(self.center[at], self.low[at], self.high[at])
             self.gradients[at] = self.evaluate(point, groups[at])[1] / slope
@@ -108,8 +110,10 @@ class Pinning:
 
     def evaluate(self, point: Array, index: int) -> tuple[float, Array, Array]:
         """A quantity with its gradient and Hessian."""
-        size, flat = len(point), np.asarray(self._program(point, self.layout.fixed, index))
-        return flat[0], flat[1 : size + 1], flat[size + 1 :].reshape(size, size)
+        given = point[None], self.layout.fixed
+        values, jacobian = self._map.values(*given), self._map.jacobian(*given)
+        hessian = self._map.curvature(*given, 1.0 * (np.arange(values.shape[1]) == index)[None])
+        return values[0, index], jacobian[0, index], hessian[0]
 
     def _linear_change(self, point: Array, item: int) -> float:
         """A function's change over one standard error, or over less if it bends sooner."""
@@ -190,23 +194,6 @@ class Pinned:
     reached: Array  # the quantities' natural values
     stuck: Array  # short of the target, at the end of a quantity's range
     settled: Array  # whether the climb converged
-
-
-def _compile(problem: Problem, function: Callable[[Any], Any]) -> Callable[..., Any]:
-    layout = problem.layout
-
-    def with_derivatives(quantities: Callable[..., Any]) -> Callable[..., Any]:
-        def run(point: Any, fixed: Any, index: Any) -> Any:
-            def one(at: Any) -> Any:
-                return quantities(at, fixed)[index]
-
-            gradient = jax.jacfwd(one)
-            return jnp.r_[one(point), gradient(point), jax.jacfwd(gradient)(point).ravel()]
-
-        return run
-
-    arguments = np.zeros(problem.size), layout.fixed
-    return compiled("profile", lambda *a: function(layout.traced(*a)), arguments, with_derivatives)
 
 
 class _Penalized:

@@ -144,9 +144,9 @@ class Bootstrap(Displayed):
     @double_precision
     def derive(self, function: Any) -> "Bootstrap":
         """The bootstrap of a function of the estimates dict, from the same replicates."""
-        formula = Formula.of(function, self._entries, self._values, truths=True)
+        formula = Formula.of(function, self._entries, truths=True)
         values, jacobian = formula.at(self._values)
-        replicates = np.array([formula.at(replicate)[0] for replicate in self._replicates])
+        replicates = formula.each(self._replicates)
         failed = np.isnan(self._replicates).any(axis=1)
         undefined = ~np.isfinite(replicates).all(axis=1) & ~failed
         replicates[failed | undefined] = np.nan

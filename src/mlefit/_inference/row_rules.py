@@ -1,24 +1,30 @@
 """Evaluate a model's one-row rules, such as its CDF or sampler, over many rows."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
-from mlefit._base import Array, jit
+from mlefit._backend.function import RowFunction
+from mlefit._base import Array
 from mlefit._declare.model import Model
 from mlefit._errors import ModelError
-from mlefit._problem import jaxprs
-from mlefit._problem.jaxprs import Marks
+from mlefit._problem.density import check_unchanged, explained
+from mlefit._problem.entries import consecutive
 from mlefit._problem.problem import Problem
-from mlefit._problem.reuse import remembered, snapshot
-from mlefit._problem.rows import padded
-from mlefit._problem.tracing import explained
+from mlefit._trace import jaxprs
+from mlefit._trace.fingerprint import fingerprint
+from mlefit._trace.jaxprs import Marks
+from mlefit._trace.reuse import Frozen, freeze, remembered
+from mlefit._trace.split import Column
 
-_BLOCK = 1024
+Rule = Callable[[dict[str, Any], Any], Mapping[str, Any]]
+Shapes = Mapping[str, tuple[int, ...]]
+
+_EXTRA = "(extra)"  # which no column of a model can be called
 
 
 def required_rule(model: Model, name: str, purpose: str) -> Callable[..., Any]:
@@ -34,73 +40,69 @@ def required_rule(model: Model, name: str, purpose: str) -> Callable[..., Any]:
     return rule
 
 
-class RowRule:
-    """A compiled `function(values, extra)` of one row's parameters and columns, by name.
+def _frozen(
+    function: Rule, parameters: Shapes, columns: tuple[Column, ...]
+) -> tuple[Frozen, Shapes]:
+    """The function with its results raveled, and their shapes."""
+    known = fingerprint(function, samplers=True)
+    shapes: dict[str, tuple[int, ...]] = {}
 
-    It returns a dict of arrays. With `slopes`, their derivatives in the free coordinates follow.
+    def flat(*inputs: Any) -> jax.Array:
+        values = dict(zip([*parameters, *(column.name for column in columns)], inputs))
+        result = function(values, values.pop(_EXTRA))
+        parts = {name: jnp.asarray(part, dtype=float) for name, part in result.items()}
+        shapes.update((name, part.shape) for name, part in parts.items())
+        return jnp.concatenate([part.ravel() for part in parts.values()])
+
+    def trace() -> tuple[Frozen, Shapes]:
+        inputs = [jax.ShapeDtypeStruct(shape, float) for shape in parameters.values()]
+        inputs += [jax.ShapeDtypeStruct(column.shape, column.dtype) for column in columns]
+        return freeze(flat, *inputs, transparent=known is not None), shapes
+
+    return remembered(known and (known, *parameters.items(), *columns), trace)
+
+
+class RowRule:
+    """A frozen `function(values, extra)` of one row's parameters and columns, by name.
+
+    It returns a dict of arrays. `extra` has an entry for each row, or is one number for all.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        function: Callable[[dict[str, Any], Any], Mapping[str, Any]],
-        extra: Any = 0.0,
-        slopes: bool = False,
-    ) -> None:
-        self.problem, self.types = problem, problem.density.types
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        layout, first = problem.layout, 0 if problem.model.joint else 1
-
-        def flat(point: Any, fixed: Any, extra: Any, *row: Any) -> Any:
-            parameters = layout.entries.split(layout.traced(point, fixed))
-            result = function(parameters | dict(zip(self.types, row)), extra)
-            parts = {name: jnp.asarray(part, dtype=float) for name, part in result.items()}
-            self.shapes.update((name, part.shape) for name, part in parts.items())
-            return jnp.concatenate([part.ravel() for part in parts.values()])
-
-        columns = problem.table.columns
-        row = [
-            jax.ShapeDtypeStruct(columns[k].shape[first:], kind) for k, kind in self.types.items()
-        ]
+    def __init__(self, problem: Problem, function: Rule, extra: Any = 0.0) -> None:
+        check_unchanged(problem.model, problem.density, problem.layout, problem.table)
+        self.layout, extra = problem.layout, np.asarray(extra)
+        parameters = self.layout.entries.shapes
+        columns = (*problem.density.columns, Column(_EXTRA, extra.shape, extra.dtype.name))
         try:
-            jaxpr, key = snapshot(
-                flat, np.zeros(problem.size), layout.fixed, np.asarray(extra), *row
-            )
+            frozen, self.shapes = _frozen(function, parameters, columns)
         except Exception as error:
             context = "Like the density, it is a jax.numpy function of one row."
             raise explained(f"A rule of {problem.model.name}", error, context) from error
-        marks = [Marks()] * 3 + [Marks([name]) for name in self.types]
-        self.reads = jaxprs.flow(jaxpr, marks)(jaxpr.jaxpr.outvars[0])
+        marks = [Marks()] * len(parameters) + [Marks([column.name]) for column in columns]
+        self.reads = jaxprs.flow(frozen.jaxpr, marks)(frozen.jaxpr.jaxpr.outvars[0]) - {_EXTRA}
+        self._function = RowFunction.of(frozen, self.layout.pieces, columns, problem.model.joint)
 
-        def run(*arguments: Any) -> Any:
-            def frozen(*inputs: Any) -> Any:
-                return jaxpr_as_fun(jaxpr)(*inputs)[0]
-
-            value = frozen(*arguments)
-            return jnp.column_stack([value, jax.jacfwd(frozen)(*arguments)]) if slopes else value
-
-        axes = (0, None, *[0] * (1 + len(row)))
-        self._program = remembered(key and ("rows", slopes, key), lambda: jit(jax.vmap(run, axes)))
+    def _rows(
+        self, columns: Mapping[str, Array], extra: Any
+    ) -> tuple[Array, dict[str, Array], int]:
+        count = next(iter(columns.values())).shape[0]
+        extra = extra if np.ndim(extra) else np.broadcast_to(extra, count)
+        return self.layout.fixed, {**columns, _EXTRA: extra}, count
 
     def flat(self, points: Array, columns: Mapping[str, Array], extra: Any = 0.0) -> Array:
-        """The raveled results. `points` and `extra` have a row for each row, or one for all."""
-        count = len(next(iter(columns.values())))
-        points = np.broadcast_to(points, (count, self.problem.size))
-        extra = extra if np.ndim(extra) else np.broadcast_to(extra, count)
-        length, results = 1 if self.problem.model.joint else _BLOCK, []
-        for start in range(0, count, length):
-            at = slice(start, start + length)
-            row = [columns[name][at].astype(kind) for name, kind in self.types.items()]
-            point, own, *row = (padded(values, length) for values in (points[at], extra[at], *row))
-            results.append(np.asarray(self._program(point, self.problem.layout.fixed, own, *row)))
-        return np.concatenate(results)[:count]
+        """The raveled results. `points` has a row for each row, or is one point for all."""
+        return self._function.values(np.atleast_2d(points), *self._rows(columns, extra))
+
+    def slopes(self, point: Array, columns: Mapping[str, Array], extra: Any = 0.0) -> Array:
+        """The raveled results' derivatives in the free coordinates."""
+        found = self._function.slopes(point, *self._rows(columns, extra), np.eye(len(point)))
+        return np.concatenate([slopes for _, slopes in found])
 
     def split(self, flat: Array) -> dict[str, Array]:
         """Raveled results by name, behind the axis of rows."""
-        ends = np.cumsum([0, *(int(np.prod(shape)) for shape in self.shapes.values())])
+        places = consecutive({name: math.prod(shape) for name, shape in self.shapes.items()})
         return {
-            name: flat[:, start:end].reshape(len(flat), *shape)
-            for (name, shape), start, end in zip(self.shapes.items(), ends, ends[1:])
+            k: flat[:, places[k]].reshape(len(flat), *shape) for k, shape in self.shapes.items()
         }
 
     def __call__(

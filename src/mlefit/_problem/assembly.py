@@ -7,11 +7,12 @@ from mlefit._data.intake import read_table
 from mlefit._data.partitions import is_lazy
 from mlefit._data.table import Table
 from mlefit._declare.model import Model, checked_model
+from mlefit._problem.density import trace_density
 from mlefit._problem.entries import resolve
 from mlefit._problem.layout import Layout
 from mlefit._problem.partitioned import PartitionedProblem, Partitions
 from mlefit._problem.problem import Problem
-from mlefit._problem.tracing import trace_density
+from mlefit._trace.snapshots import snapshot
 
 
 def make_problem(
@@ -25,20 +26,21 @@ def make_problem(
 
     With `natural`, the coordinates are the natural entries and no constraint is enforced.
     """
-    source = None
+    source, model = None, checked_model(model)
     if is_lazy(data):
-        source = Partitions(checked_model(model), data, reading)
+        source = Partitions(snapshot(model), data, reading)
         table = source.head()
     else:
-        model, table = read_table(checked_model(model), data, **reading)
+        model, table = read_table(model, data, **reading)
         if table.sampling and table.weights is not None:
             # Their scale is arbitrary, and would otherwise set what counts as one standard error.
             table = table.scaled(float(table.weights.mean()))
     layout = make_layout(model, table, fixed)
     layout = layout.unconstrained() if natural else layout
+    density = trace_density(model, layout, table)
     if source is not None:
-        return PartitionedProblem(source, layout, table)
-    return Problem(model, layout, trace_density(model, layout, table), table)
+        return PartitionedProblem(source, layout, density, table)
+    return Problem(snapshot(model), layout, density, table)
 
 
 def make_layout(model: Model, table: Table, fixed: Mapping[str, Any] | None) -> Layout:

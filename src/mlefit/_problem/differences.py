@@ -29,17 +29,20 @@ def moves_for(values: Callable[[Array], Array], point: Array, basis: Array, logs
 
 
 def derivatives(
-    values: Callable[[Array], Array], point: Array, basis: Array | None, logs: Array
-) -> Array:
-    """The gradient, followed by the Hessian times each column of `basis` if there is one."""
-    moves = moves_for(values, point, np.eye(len(point)) if basis is None else basis, logs)
+    values: Callable[[Array], Array], point: Array, logs: Array, basis: Array | None = None
+) -> tuple[Array, ...]:
+    """The gradient, and the Hessian times `basis` if there is one."""
+    axes = np.eye(len(point))
+    moves = moves_for(
+        values, point, axes if basis is None or basis.shape != axes.shape else basis, logs
+    )
     if not np.isfinite(moves).all() or not np.linalg.slogdet(moves)[0]:
-        moves = moves_for(values, point, np.eye(len(point)), logs)
+        moves = moves_for(values, point, axes, logs)
     inverse = np.linalg.inv(moves)
     gradient = inverse @ slopes(values, point, moves)
     if basis is None:
-        return gradient
-    return np.append(gradient, basis.T @ inverse @ _curvatures(values, point, moves) @ inverse.T)
+        return (gradient,)
+    return gradient, inverse @ _curvatures(values, point, moves) @ (inverse.T @ basis)
 
 
 def slopes(values: Callable[[Array], Array], point: Array, moves: Array) -> Array:

@@ -8,18 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from mlefit._backend import xla_programs
+from mlefit._backend.function import typed
+from mlefit._backend.xla_programs import Task
+from mlefit._backend.xla_rows import missing_derivatives
 from mlefit._base import Array
 from mlefit._errors import DataError, ModelError, listing
-from mlefit._problem import jaxprs
-from mlefit._problem.jaxprs import Equation, Jaxpr, Marks
+from mlefit._problem.density import Density
 from mlefit._problem.problem import Problem
-from mlefit._problem.programs import Density, Task
+from mlefit._trace import jaxprs
+from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr, Marks
+from mlefit._trace.parameters import traced_values
 
 _FAR_OUT_OF_RANGE = -(2**30)
 
 
 def _column_marks(density: Density) -> list[Marks]:
-    return [Marks()] * (len(density.sizes) + 1) + [Marks([name]) for name in density.types]
+    return [Marks()] * len(density.parameters) + [Marks([name]) for name in density.types]
 
 
 def index_columns(density: Density) -> list[str]:
@@ -31,7 +36,7 @@ def index_columns(density: Density) -> list[str]:
             found.update(*marks[1:])
         return equation
 
-    jaxprs.rewrite(density.jaxpr, note, _column_marks(density))
+    jaxprs.rewrite(density.frozen.jaxpr, note, _column_marks(density))
     return sorted(found)
 
 
@@ -42,13 +47,13 @@ def _strict_indexing(density: Density) -> Jaxpr | None:
     """
     if not index_columns(density):
         return None
-    return jaxprs.rewrite(density.jaxpr, _strict_read, _column_marks(density))
+    return jaxprs.rewrite(density.frozen.jaxpr, _strict_read, _column_marks(density))
 
 
 def _strict_read(equation: Equation, marks: list[Marks], jaxpr: Jaxpr) -> Equation:
     name = equation.primitive.name
     if name == "add" and marks[0] and _wraps_negative_index(equation, jaxpr):
-        return jaxprs.calling(lambda index, _: index + 0, equation)
+        return jaxprs.calling(_unwrapped, equation)
     if name not in ("gather", "dynamic_slice") or not any(marks[1:]):
         return equation
     kind = equation.outvars[0].aval.dtype.kind
@@ -60,13 +65,16 @@ def _strict_read(equation: Equation, marks: list[Marks], jaxpr: Jaxpr) -> Equati
         return equation.replace(
             params={**equation.params, "mode": modes.FILL_OR_DROP, "fill_value": fill}
         )
-    sizes = equation.params["slice_sizes"]
+    return jaxprs.calling(_filled_slice, equation, equation.params["slice_sizes"], fill)
 
-    def read(array: Any, *starts: Any) -> Any:
-        fits = [(at >= 0) & (at + size <= n) for at, size, n in zip(starts, sizes, array.shape)]
-        return jnp.where(jnp.array(fits).all(), jax.lax.dynamic_slice(array, starts, sizes), fill)
 
-    return jaxprs.calling(read, equation)
+def _unwrapped(index: Any, _: Any) -> Any:
+    return index + 0
+
+
+def _filled_slice(sizes: Sequence[int], fill: float, array: Any, *starts: Any) -> Any:
+    fits = [(at >= 0) & (at + size <= n) for at, size, n in zip(starts, sizes, array.shape)]
+    return jnp.where(jnp.array(fits).all(), jax.lax.dynamic_slice(array, starts, sizes), fill)
 
 
 def _wraps_negative_index(addition: Equation, jaxpr: Jaxpr) -> bool:
@@ -86,18 +94,18 @@ def _wraps_negative_index(addition: Equation, jaxpr: Jaxpr) -> bool:
 
 def check_indexes(problem: Problem, points: Array) -> None:
     """Refuse data whose codes JAX would clamp or wrap. There is one point for each data set."""
-    strict = problem.density.variant(_strict_indexing)
+    strict = problem.variant(_strict_indexing)
     if strict is None:
         return
     if problem.lengths is not None:
-        sets, packed = np.arange(problem.n_sets), problem.pack(points)
-        lost = problem.rows.total(strict, Task("value"), packed, sets)[:, 1]
+        sets = np.arange(problem.n_sets)
+        lost = strict.partial_values(points, sets)[1]
         for index in np.flatnonzero(lost > problem.partial_values(points, sets)[1]):
             check_indexes(problem.only(int(index)), points[index, None])
         return
 
     def check(part: Problem) -> None:
-        checked = part.contributions(points[0], part.density.variant(_strict_indexing))
+        checked = part.variant(_strict_indexing).contributions(points[0])  # type: ignore[union-attr]
         rows = np.flatnonzero(np.isnan(checked) & ~np.isnan(part.contributions(points[0])))
         if len(rows):
             names = index_columns(part.density)
@@ -146,8 +154,9 @@ def impossible_rows(problem: Problem, points: Array) -> DataError:
 
 def explain_derivatives(problem: Problem, point: Array) -> str:
     """Why JAX gives no derivative at a point: the operation, and the rows if only some."""
-    reason = problem.density.unavailable.get(Task("hessian"))
-    if reason and Task("hessian", "forward") in problem.density.unavailable:
+    refused = missing_derivatives(problem.function)
+    reason = refused.get(Task("hessian"))
+    if reason and Task("hessian", "forward") in refused:
         return (
             f"JAX cannot differentiate {problem.model.name} twice ({reason.splitlines()[0]}); "
             "ml.special has the incomplete gamma and beta functions with all derivatives"
@@ -162,12 +171,15 @@ def no_derivatives(problem: Problem, point: Array) -> ModelError:
 
 
 def _nan_derivative(problem: Problem, point: Array) -> str:
-    density, fixed, table = problem.density, problem.layout.fixed, problem.table
-    columns = [table.columns[name].astype(kind) for name, kind in density.types.items()]
-    steps = [e for e in density.jaxpr.eqns if getattr(e.outvars[0].aval, "dtype", 0) == np.float64]
+    density, fixed, table = problem.function, problem.layout.fixed, problem.table
+    traced, columns = (
+        density.frozen.jaxpr,
+        [typed(table.columns[c.name], c.dtype) for c in density.columns],
+    )
+    steps = [e for e in traced.eqns if getattr(e.outvars[0].aval, "dtype", 0) == np.float64]
     steps = [e for e in steps if not isinstance(e.outvars[0], core.DropVar)]
-    exposed = density.jaxpr.jaxpr.replace(outvars=[equation.outvars[0] for equation in steps])
-    run = core.jaxpr_as_fun(core.ClosedJaxpr(exposed, density.jaxpr.consts))
+    exposed = traced.jaxpr.replace(outvars=[equation.outvars[0] for equation in steps])
+    run = core.jaxpr_as_fun(core.ClosedJaxpr(exposed, traced.consts))
 
     def bends(function: Any) -> Sequence[Any]:
         def slope(at: Any) -> Any:
@@ -176,15 +188,17 @@ def _nan_derivative(problem: Problem, point: Array) -> str:
         return jax.jvp(slope, (point,), (np.ones_like(point),))[1]
 
     try:
-        by_row = jax.jit(lambda c: bends(lambda at: density.contributions(at, fixed, c)))(columns)
-    except (NotImplementedError, TypeError, ValueError):
+        by_row = jax.jit(
+            lambda c: bends(lambda at: xla_programs.contributions(density, at, fixed, c))
+        )(columns)
+    except NO_DERIVATIVE:
         return ""
     if not len(rows := np.flatnonzero(~np.isfinite(by_row))):
         return ""
     row = columns if density.joint else [values[rows[0]] for values in columns]
 
     def each_step(at: Any) -> Any:
-        return run(*density.inputs(at, fixed), *row)
+        return run(*traced_values(density.pieces, at, fixed), *row)
 
     # An operation that is itself not finite sits in an unused branch, or the row would not be.
     outcomes = zip(steps, *jax.jit(lambda: (each_step(point), bends(each_step)))())

@@ -1,14 +1,14 @@
 """The map between an optimizer's free coordinates and the natural entries."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from mlefit._backend.maps import ParameterMap
 from mlefit._base import Array
 from mlefit._declare.constraints import (
     Constraint,
@@ -20,40 +20,13 @@ from mlefit._declare.constraints import (
 )
 from mlefit._errors import ModelError, listing
 from mlefit._problem.entries import Entries, consecutive
-from mlefit._problem.reuse import compiled_transform
-
-
-@dataclass(frozen=True)
-class Piece:
-    """How one parameter is made from its coordinates and from the fixed values."""
-
-    name: str
-    constraint: Constraint
-    start: int  # of its entries
-    open: tuple[bool, ...] = ()  # the entries that are not fixed, if some are
-
-    @property
-    def size(self) -> int:
-        return sum(self.open) if self.open else self.constraint.size
-
-    @property
-    def elementwise(self) -> bool:
-        return isinstance(self.constraint, Interval) or self.size == 0 < len(self.open)
-
-    def value(self, free: jax.Array, fixed: jax.Array) -> jax.Array:
-        if not self.open:
-            return jnp.reshape(self.constraint.constrain(free), self.constraint.shape)
-        known = fixed[self.start : self.start + len(self.open)].reshape(self.constraint.shape)
-        if not self.size:
-            return known
-        spread = jnp.zeros(len(self.open)).at[np.flatnonzero(self.open)].set(free)
-        is_open = np.reshape(self.open, known.shape)
-        return jnp.where(is_open, self.constraint.constrain(spread), known)
+from mlefit._trace.parameters import Piece
+from mlefit._trace.reuse import remembered
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Entry-wise constraints are handled in NumPy, so that most fits compile nothing for this."""
+    """Entry-wise constraints have closed forms; coupled ones go through their traces."""
 
     entries: Entries
     constraints: Mapping[str, Constraint]
@@ -140,19 +113,10 @@ class Layout:
         moved = self.push(middle, np.eye(self.size)[:, [coordinate]])[:, 0]
         return np.flatnonzero(np.abs(moved) > 1e-12 * np.abs(self.natural(middle))).tolist()
 
-    def values(self, free: Mapping[str, Any], fixed: Any) -> dict[str, jax.Array]:
-        """The density's parameters, for tracing, from each parameter's coordinates."""
-        return {piece.name: piece.value(free[piece.name], fixed) for piece in self.pieces}
-
-    def traced(self, point: Any, fixed: Any) -> jax.Array:
-        """`natural` of one point, for tracing."""
-        values = self.values({name: point[at] for name, at in self.coordinates.items()}, fixed)
-        return jnp.concatenate([value.ravel() for value in values.values()])
-
     def natural(self, points: Array) -> Array:
         """The flat entries at each point."""
         if self.coupled:
-            return self._each(points)[0]
+            return self._each(self._transform.values, points)
         flat = np.broadcast_to(self.fixed, (*points.shape[:-1], len(self.fixed))).copy()
         flat[..., self.owners] = from_free(points, *self._limits)
         return flat
@@ -160,7 +124,7 @@ class Layout:
     def push(self, points: Array, directions: Array) -> Array:
         """The change in the entries along each column of `directions`."""
         if self.coupled:
-            return self._each(points)[1] @ directions
+            return self._each(self._transform.jacobian, points) @ directions
         moved = np.zeros((*points.shape[:-1], len(self.fixed), directions.shape[-1]))
         moved[..., self.owners, :] = free_slope(points, *self._limits)[..., None] * directions
         return moved
@@ -171,14 +135,13 @@ class Layout:
         return np.where(self.logarithmic, low, -np.inf), np.where(self.logarithmic, high, np.inf)
 
     @cached_property
-    def _transform(self) -> Callable[..., Any]:
-        return compiled_transform(self.pieces, self.traced, self.size, len(self.fixed))
+    def _transform(self) -> ParameterMap:
+        key = "transform", *(piece.key() for piece in self.pieces)
+        return remembered(key, lambda: ParameterMap(self.pieces))
 
-    def _each(self, points: Array) -> tuple[Array, Array]:
-        flat = points.reshape(int(np.prod(points.shape[:-1])), self.size)
-        both = np.array([self._transform(point, self.fixed) for point in flat])
-        both = both.reshape(*points.shape[:-1], len(self.fixed), self.size + 1)
-        return both[..., 0], both[..., 1:]
+    def _each(self, method: Callable[[Array, Array], Array], points: Array) -> Array:
+        found = method(points.reshape(math.prod(points.shape[:-1]), self.size), self.fixed)
+        return found.reshape(*points.shape[:-1], *found.shape[1:])
 
     def free(self, flat: Array) -> Array:
         """The coordinates of flat entries: NaN where those are NaN or not strictly allowed."""

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import uuid
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -18,10 +18,9 @@ from mlefit._data.intake import read_table
 from mlefit._data.table import Table
 from mlefit._declare.model import Model
 from mlefit._errors import DataError, ModelError, import_extra
+from mlefit._problem.density import Density, check_types, trace_density
 from mlefit._problem.layout import Layout
 from mlefit._problem.problem import Problem
-from mlefit._problem.programs import Density, Task
-from mlefit._problem.tracing import check_types, trace_density
 
 _T = TypeVar("_T")
 _FAN_IN = 8
@@ -60,19 +59,21 @@ class _Job:
     """What a task needs besides its partition. It travels as bytes, to be opened in 64-bit mode."""
 
     token: str
-    payload: bytes  # the model, the layout if known yet, and the arguments of `read_table`
+    payload: bytes  # the model as it was when the fit began, and the arguments of `read_table`
+    layout: bytes | None = None
     weight_scale: float = 1.0
 
     @double_precision
     def run(self, part: Any, index: int, function: Callable[[Any], _T]) -> _T | None:
         """Apply a function to a partition's problem, or to its table before there is a layout."""
-        model, layout, reading = _opened(self.payload)
+        model, reading = _opened(self.payload)
         place = f" of partition {index}"
         _, table = read_table(model, part, **reading, place=place, allow_empty=True)
         table = replace(table, source=None)
         table = table.scaled(self.weight_scale) if table.sampling else table
-        if layout is None:
+        if self.layout is None:
             return function(table)
+        layout = _opened(self.layout)
         if not len(table):
             return None
         if (density := _densities.get(self.token)) is None:
@@ -85,9 +86,9 @@ class _Job:
 _opened = functools.lru_cache(maxsize=8)(pickle.loads)
 
 
-def _sum(*parts: Array | None) -> Array | None:
+def _sum(*parts: Sequence[Array] | None) -> Sequence[Array] | None:
     present = [part for part in parts if part is not None]
-    return functools.reduce(np.add, present) if present else None
+    return [functools.reduce(np.add, sums) for sums in zip(*present)] or None
 
 
 class Partitions:
@@ -97,7 +98,7 @@ class Partitions:
         self.dask = import_extra("dask", "dask")
         self.model, self.data, self.given = model, data, reading
         self.parts, self.reading = partitions.split(model, data, reading)
-        self.reader = _Job("", _shipped((model, None, self.reading)))
+        self.reader = _Job(uuid.uuid4().hex, _shipped((model, self.reading)))
 
         def count(table: Table) -> tuple[float, ...]:
             total = len(table) if table.weights is None else table.weights.sum()
@@ -151,25 +152,19 @@ class Partitions:
 class PartitionedProblem(Problem):
     """Its `table` is only a sample; all sums run over the partitions."""
 
-    def __init__(self, source: Partitions, layout: Layout, table: Table) -> None:
-        model = source.model
-        super().__init__(model, layout, trace_density(model, layout, table), table)
+    def __init__(self, source: Partitions, layout: Layout, density: Density, table: Table) -> None:
+        super().__init__(source.model, layout, density, table)
         self.source, self.n_rows, self.n_dropped = source, int(source.lengths.sum()), source.dropped
         total = self.n_rows if table.sampling else source.total
         self.n_observations = int(total) if total % 1 == 0 else float(total)
         self.largest_sample = min(self.n_rows // 8, _LARGEST_SAMPLE // table.width)
-        # A new layout carries none of the old one's compiled programs.
-        payload = _shipped((model, replace(layout), source.reading))
-        self.job = replace(source.reader, token=uuid.uuid4().hex, payload=payload)
+        # A new layout carries none of the old one's traces.
+        self.job = replace(source.reader, layout=_shipped(replace(layout)))
         _densities[self.job.token] = self.density
 
     @property
     def has_groups(self) -> bool:
         return self.source.reading.get("groups") is not None
-
-    @property
-    def sprints(self) -> bool:
-        return False
 
     def need_memory(self, purpose: str) -> None:
         raise DataError(
@@ -178,13 +173,13 @@ class PartitionedProblem(Problem):
         )
 
     def with_layout(self, layout: Layout) -> Problem:
-        return PartitionedProblem(self.source, layout, self.table)
+        return PartitionedProblem(self.source, layout, self.density, self.table)
 
     def with_groups(self, groups: Any) -> Problem:
         source = Partitions(self.model, self.source.data, {**self.source.given, "groups": groups})
         if not np.array_equal(source.lengths, self.source.lengths):
             raise DataError("Some cluster labels are missing. Pass cluster= to a new ml.fit.")
-        return PartitionedProblem(source, self.layout, self.table)
+        return PartitionedProblem(source, self.layout, self.density, self.table)
 
     def take(self, rows: Array) -> Table:
         return self.source.take(rows)
@@ -192,8 +187,8 @@ class PartitionedProblem(Problem):
     def map(self, function: Callable[[Problem], _T]) -> list[_T]:
         return [part for part in self.source.compute(self.job, function) if part is not None]
 
-    def _sum(self, task: Task, packed: Array, sets: Array | None) -> Array:
-        parts = self.source.tasks(self.job, lambda part: part.total(task, packed, None))
+    def total(self, method: str, points: Array, *rest: Array | None) -> Sequence[Array]:
+        parts = self.source.tasks(self.job, lambda part: part.total(method, points, *rest))
         add = self.source.dask.delayed(_sum, pure=False)
         # A fixed tree keeps the order of addition, whichever worker finishes first.
         while len(parts) > 1:

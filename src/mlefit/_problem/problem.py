@@ -1,26 +1,28 @@
 """The log-likelihood of one or many data sets, wherever their rows live."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from mlefit._backend import xla_programs
+from mlefit._backend.function import RowFunction, typed
+from mlefit._backend.rows import Rows
+from mlefit._backend.xla_rows import HOPELESS
 from mlefit._base import Array
 from mlefit._data.intake import regroup
 from mlefit._data.table import Table
 from mlefit._declare.model import Model
-from mlefit._errors import DataError, ModelError
-from mlefit._problem import differences, sprint
+from mlefit._problem import differences
+from mlefit._problem.density import Density
 from mlefit._problem.layout import Layout
-from mlefit._problem.programs import MODES, Density, Task
-from mlefit._problem.rows import Blocks, Tiles
-from mlefit._problem.tracing import trace_density
+from mlefit._trace.jaxprs import Jaxpr
 
 _T = TypeVar("_T")
 _GROWTH = 16
-_HOPELESS = -1e30  # below this, NaN derivatives are plain overflow
 
 
 class Derivatives(NamedTuple):
@@ -29,13 +31,6 @@ class Derivatives(NamedTuple):
     value: Array
     gradient: Array
     hessian: Array
-
-
-def _unpacked(sums: Array, size: int, basis: Array | None) -> Derivatives:
-    gradient, hessian = sums[:, 1 : 1 + size], sums[:, 1 + size :].reshape(len(sums), size, size)
-    if basis is not None:
-        gradient, hessian = (gradient[:, None] @ basis)[:, 0], hessian @ basis
-    return Derivatives(sums[:, 0], gradient, (hessian + hessian.mT) / 2)
 
 
 class Problem:
@@ -55,24 +50,24 @@ class Problem:
     ) -> None:
         self.model, self.layout, self.density, self.table = model, layout, density, table
         self.lengths = lengths
+        self.function = RowFunction.of(density.frozen, layout.pieces, density.columns, model.joint)
         self.size = layout.size
         self.n_sets = 1 if lengths is None else len(lengths)
         self.n_rows = len(table)
         self.n_dropped = table.dropped
         self.largest_sample = 0 if model.joint else self.n_rows // 8
+        self._variants: dict[Density, Problem] = {}
         self._samples: dict[int, list[Problem]] = {}
         self.n_observations = table.n_observations
-        if model.joint and (shape := density.jaxpr.out_avals[0].shape):
+        if model.joint and (shape := self.function.shape):
             self.n_observations = shape[0]
         self.on_evaluation: Callable[[], object] = lambda: None
         self.evaluations = 0  # of derivatives
         self.differenced = False  # whether any came from finite differences
 
     @cached_property
-    def rows(self) -> Blocks | Tiles:
-        if self.lengths is None:
-            return Blocks(self.density, self.table)
-        return Tiles(self.density, self.table, self.lengths)
+    def rows(self) -> Rows:
+        return Rows(self.function, self.table, self.lengths)
 
     @contextmanager
     def reporting(self, bar: AbstractContextManager[Callable[[], object]]) -> Iterator[None]:
@@ -86,7 +81,7 @@ class Problem:
     @property
     def has_scores(self) -> bool:
         """Whether the model gives separate contributions, and not only their total."""
-        return not self.model.joint or bool(self.density.jaxpr.out_avals[0].shape)
+        return not self.model.joint or bool(self.function.shape)
 
     @property
     def has_groups(self) -> bool:
@@ -108,9 +103,15 @@ class Problem:
 
     def with_layout(self, layout: Layout) -> "Problem":
         """The same model and rows in other coordinates."""
-        return Problem(
-            self.model, layout, trace_density(self.model, layout, self.table), self.table
-        )
+        return Problem(self.model, layout, self.density, self.table)
+
+    def variant(self, change: Callable[[Density], Jaxpr | None]) -> "Problem | None":
+        """The rows in memory under a rewritten density, or None if the change does not apply."""
+        density = self.density.variant(change)
+        if density is not None and density not in self._variants:
+            own = Problem(self.model, self.layout, density, self.table, self.lengths)
+            self._variants[density] = own
+        return None if density is None else self._variants[density]
 
     def with_groups(self, groups: Any) -> "Problem":
         """The same problem with cluster labels, given for the rows that the user passed."""
@@ -158,40 +159,28 @@ class Problem:
         """Apply a function to each part of the rows that is in one memory, in order."""
         return [function(self)]
 
-    def pack(self, points: Array, basis: Array | None = None) -> Array:
-        """Points with the fixed values and a basis, as programs take them."""
-        start = self.size + len(self.layout.fixed)
-        packed = np.empty((len(points), start + (0 if basis is None else self.size**2)))
-        packed[:, : self.size], packed[:, self.size : start] = points, self.layout.fixed
-        if basis is not None:
-            packed[:, start:] = basis.mT.reshape(*basis.shape[:-2], self.size**2)
-        return packed
-
-    def total(self, task: Task, packed: Array, sets: Array | None) -> Array:
-        """A task's sum over rows."""
-        self.on_evaluation()
-        self.evaluations += len(packed) * (task.kind != "value")
-        return self._sum(task, packed, sets)
-
-    def _sum(self, task: Task, packed: Array, sets: Array | None) -> Array:
-        return self.rows.total(self.density, task, packed, sets)  # type: ignore[arg-type]
+    def total(self, method: str, points: Array, *rest: Array | None) -> Sequence[Array]:
+        """See `Rows.total`."""
+        return self.rows.total(method, points, self.layout.fixed, *rest)
 
     def partial_values(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
-        """The log-likelihood of the rows where it is finite, and the number of other rows."""
+        """The log-likelihood of the rows where it is finite, and the weight of the other rows."""
         if not len(points):
             return np.zeros(0), np.zeros(0)
-        sums = self.total(Task("value"), self.pack(points), sets)
-        return np.where(np.isfinite(sums[:, 0]), sums[:, 0], -np.inf), sums[:, 1]
+        self.on_evaluation()
+        values, impossible = self.total("values", points, sets)
+        return np.where(np.isfinite(values), values, -np.inf), impossible
 
     def values(self, points: Array, sets: Array | None = None) -> Array:
         """The log-likelihood at each point."""
         values, impossible = self.partial_values(points, sets)
-        return np.where(impossible > 0, -np.inf, values)
+        values[impossible > 0] = -np.inf
+        return values
 
     def gradients(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
         """The log-likelihood and its gradient."""
-        sums = self._differentiate("gradient", points, sets, None)
-        return sums[:, 0], sums[:, 1:]
+        value, gradient = self._differentiate("gradients", points, sets)
+        return value, gradient
 
     def derivatives(
         self, points: Array, sets: Array | None = None, basis: Array | None = None
@@ -201,118 +190,73 @@ class Problem:
         Differentiating along a basis that nearly whitens the Hessian loses digits in proportion
         to the design's condition number, where transforming the plain Hessian loses its square.
         """
-        size = self.size
-        sums = self._differentiate(
-            "hessian", points, sets, np.eye(size) if basis is None else basis
-        )
-        return _unpacked(sums, size, basis)
-
-    def sprint(self, starts: Array) -> tuple[Array, Derivatives | None]:
-        """Move each start to where plain Newton steps converge, if they quickly do.
-
-        The derivatives there come too, if every start converged.
-        """
-        task, size = Task("hessian"), self.size
-        if not self.sprints or task in self.density.unavailable:
-            return starts, None
-        assert isinstance(self.rows, Blocks)
-        plan = np.append(float(sprint.MOST_STEPS), self.layout.logarithmic)
-        try:
-            found = self.rows.sprint(task, self.pack(starts, np.eye(size)), plan)
-        except (NotImplementedError, TypeError, ValueError):
-            return starts, None  # the ordinary call that follows records why
-        sums, points, counts = found[:, : -size - 1], found[:, -size - 1 : -1], found[:, -1:]
-        self.evaluations += int(np.abs(counts).sum())
-        if (counts < 0).any():
-            return np.where(counts < 0, starts, points), None
-        return points, _unpacked(sums, size, None)
-
-    @property
-    def sprints(self) -> bool:
-        rows = self.rows
-        return isinstance(rows, Blocks) and rows.sprints and self.n_rows <= rows.length
+        value, gradient, hessian = self._differentiate("hessians", points, sets, basis)
+        if basis is None:
+            return Derivatives(value, gradient, hessian)
+        hessian = basis.mT @ hessian
+        return Derivatives(value, (gradient[:, None] @ basis)[:, 0], (hessian + hessian.mT) / 2)
 
     def _differentiate(
-        self, kind: str, points: Array, sets: Array | None, basis: Array | None
-    ) -> Array:
-        packed = self.pack(points, basis)
-        sums = np.full(
-            (len(points), 1 + self.size * (1 if basis is None else 1 + self.size)), np.nan
+        self, method: str, points: Array, sets: Array | None, *basis: Any
+    ) -> Sequence[Array]:
+        """The sums, with finite differences wherever there is a value but no derivative."""
+        self.on_evaluation()
+        self.evaluations += len(points)
+        value, *slopes = sums = self.total(method, points, sets, *basis)
+        if math.isfinite(sum(part.sum() for part in sums)):
+            return sums
+        lacking = np.any(
+            [np.isnan(part).reshape(len(part), -1).any(axis=1) for part in slopes], axis=0
         )
-        wanted = np.arange(len(points))
-        for task in self._tasks(kind):
-            try:
-                sums[wanted] = self.total(
-                    task, packed[wanted], None if sets is None else sets[wanted]
-                )
-            except (DataError, ModelError):
-                raise
-            except (NotImplementedError, TypeError, ValueError) as error:
-                self.density.unavailable[task] = str(error)
-                continue
-            if np.isfinite(sums).all():
-                return sums
-            plausible = (sums[:, 0] > _HOPELESS) & (sums[:, 0] < np.inf)
-            wanted = np.flatnonzero(plausible & np.isnan(sums).any(axis=1))
-            if not len(wanted):
-                break
-        for k in wanted:
-            own = basis[k] if basis is not None and basis.ndim == 3 else basis
-            sums[k] = self._by_differences(points[k], None if sets is None else sets[k], own)
-        sums[~np.isfinite(sums[:, 0]), 0] = -np.inf
+        if np.isnan(value).all() and lacking.all():  # as when JAX has refused every mode
+            value[:] = self.values(points, sets)
+        lacking &= (value > HOPELESS) & (value < np.inf) & ~self.layout.extreme(points).any(axis=1)
+        for k in np.flatnonzero(lacking) if self.size <= differences.MOST_PARAMETERS else ():
+            own = [b if b is None or b.ndim == 2 else b[k] for b in basis]
+            found = self._by_differences(points[k], None if sets is None else sets[k], *own)
+            for part, estimate in zip(slopes, found):
+                part[k] = estimate
+        value[~np.isfinite(value)] = -np.inf
         return sums
 
-    def _tasks(self, kind: str) -> Iterator[Task]:
-        """The ways to differentiate that are still worth trying."""
-        for mode in MODES:
-            task = Task(kind, mode)
-            redundant = mode == MODES[-1] and Task(kind) not in self.density.unavailable
-            if task not in self.density.unavailable and not redundant:
-                yield task
-
-    def _by_differences(self, point: Array, index: int | None, basis: Array | None) -> Array:
+    def _by_differences(self, point: Array, index: int | None, *basis: Any) -> Sequence[Array]:
         def values(points: Array) -> Array:
             return self.values(points, None if index is None else np.full(len(points), index))
 
-        value, size = values(point[None]), self.size
-        overflowing = not value[0] > _HOPELESS or self.layout.extreme(point).any()
-        if size > differences.MOST_PARAMETERS or overflowing:
-            return np.r_[value, np.full(size * (1 if basis is None else 1 + size), np.nan)]
         self.differenced = True
-        return np.r_[value, differences.derivatives(values, point, basis, self.layout.logarithmic)]
+        wanted = [np.eye(self.size) if own is None else own for own in basis]
+        return differences.derivatives(values, point, self.layout.logarithmic, *wanted)
 
     def traced(self, point: Any) -> Any:
         """The log-likelihood as a JAX function."""
         self.need_memory("An optimizer that traces the objective, as optax's line searches do,")
-        columns = [self.table.columns[k].astype(kind) for k, kind in self.density.types.items()]
-        weights = 1.0 if self.table.weights is None else self.table.weights
-        return self.density.total(point, self.layout.fixed, columns, weights)
+        columns = [typed(self.table.columns[c.name], c.dtype) for c in self.density.columns]
+        weights = self.table.row_weights
+        return xla_programs.total(self.function, point, self.layout.fixed, columns, weights)
 
-    def contributions(self, point: Array, density: Density | None = None) -> Array:
+    def _units(self) -> tuple[Mapping[str, Any], int]:
+        """The columns and their length, where a joint model has all its data in one row."""
+        if not self.model.joint:
+            return self.table.columns, len(self.table)
+        return {
+            c.name: typed(self.table.columns[c.name], c.dtype)[None] for c in self.density.columns
+        }, 1
+
+    def contributions(self, point: Array) -> Array:
         """The log-density of each row in memory."""
-        assert isinstance(self.rows, Blocks)
-        blocks = self.rows.each(density or self.density, Task("rows"), self.pack(point[None])[0])
-        return np.concatenate([values for _, values in blocks])
+        return self.function.values(point[None], self.layout.fixed, *self._units()).ravel()
 
     def scores(self, point: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
         """Each row's derivative along the columns of `basis`, block by block."""
-        assert isinstance(self.rows, Blocks)
-        packed, done = self.pack(point[None])[0], 0
-        tasks = list(self._tasks("scores"))
-        # A joint model's reverse-mode Jacobian would take one pass for every row.
-        for task in sorted(tasks, key=lambda task: self.model.joint and task.mode != "forward"):
-            try:
-                for at, scores in self.rows.each(self.density, task, packed):
-                    if at.start < done:
-                        continue
-                    if not np.isfinite(scores).all():
-                        break
-                    done = at.stop
-                    yield at, scores @ basis
-                else:
-                    return
-            except (NotImplementedError, TypeError, ValueError) as error:
-                self.density.unavailable[task] = str(error)
+        done = 0
+        for _, slopes in self.function.slopes(point, self.layout.fixed, *self._units(), basis):
+            if not np.isfinite(slopes).all():
+                break
+            scores = slopes.reshape(len(slopes) * slopes.shape[1], basis.shape[1])
+            yield slice(done, done + len(scores)), scores
+            done += len(scores)
+        else:
+            return
 
         def rows(points: Array) -> Array:
             return np.array([self.contributions(at)[done:] for at in points])

@@ -8,8 +8,8 @@ from mlefit._base import Array
 from mlefit._declare.constraints import to_free
 from mlefit._declare.model import call_by_name
 from mlefit._problem.jitter import formula_error
-from mlefit._problem.layout import Piece
 from mlefit._problem.problem import Problem
+from mlefit._trace.parameters import Piece
 
 _PLAIN = np.array([0.0, 0.01, 0.1, 0.3, 0.5, 1, 2, 5, 20, -0.01, -0.1, -0.3, -1, -3])
 _QUANTILES = np.array([0, 0.03, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 0.97, 1])

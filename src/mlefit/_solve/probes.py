@@ -5,16 +5,11 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import EPSILON, Array
-from mlefit._problem import jaxprs
-from mlefit._problem.jaxprs import Marks
 from mlefit._problem.problem import Problem
 from mlefit._solve.ascent import FLAT, Peaks
 
 CONVERGED = 1e-3  # the largest remaining step, in standard errors
 UNRESOLVED = 0.1  # rounding that moves the log-likelihood by this much leaves nothing to measure
-_KINKED = {"abs", "max", "min", "clamp", "sign", "floor", "ceil", "round", "rem", "sort"} | {
-    *("lt", "le", "gt", "ge", "reduce_max", "reduce_min", "argmax", "argmin", "sqrt"),
-}
 
 
 def rounding(problem: Problem, points: Array, sets: Array, value: Array) -> Array:
@@ -105,30 +100,18 @@ def sound_directions(problem: Problem, peaks: Peaks, sets: Array, noise: Array) 
         steep = ~good[at] & (near.mean(axis=0) > 1) & (near.mean(axis=0) < 100)
         far = drops(at[steep], 2 * t[steep]).mean(axis=0)
         good[at[steep]] = np.abs((4 * near[:, steep].mean(axis=0) - far) / 3 - 1) < within[steep]
-    if _may_have_kinks(problem):
-        at = np.flatnonzero(good)
-        at = at[~_agree(drops(at, np.ones(len(at))), 0.25)]
-        good[at] = _curvature_explains(problem, peaks[peak[at]], sets[peak[at]], moves[at])
+    at = np.flatnonzero(good)
+    at = at[~_agree(drops(at, np.ones(len(at))), 0.25)]
+    good[at] = _curvature_explains(problem, peaks[peak[at]], sets[peak[at]], moves[at])
     sound[peak, column] = good
     return sound
-
-
-def _may_have_kinks(problem: Problem) -> bool:
-    density = problem.density
-    marks_of = jaxprs.flow(density.jaxpr, [Marks(["parameter"])] * len(density.sizes))
-    for equation in density.jaxpr.eqns:
-        if any(map(marks_of, equation.invars)):
-            inside = (e for p in jaxprs.called_by(equation) for e in jaxprs.equations(p))
-            if any(e.primitive.name in _KINKED for e in (equation, *inside)):
-                return True
-    return False
 
 
 def _curvature_explains(problem: Problem, peaks: Peaks, sets: Array, moves: Array) -> Array:
     """Whether integrating the curvature along each move gives the fall. Kinks add to it unseen."""
     if not len(moves):
         return np.zeros(0, dtype=bool)
-    count, size = moves.shape
+    count = len(moves)
     moves, points = np.r_[moves, -moves], np.tile(peaks.points, (2, 1))
     sets, top = np.tile(sets, 2), np.tile(peaks.value, 2)
     fall = np.full(2 * count, np.inf)
@@ -140,8 +123,7 @@ def _curvature_explains(problem: Problem, peaks: Peaks, sets: Array, moves: Arra
     nodes, weights = np.polynomial.legendre.leggauss(5)
     explained = -(np.tile(peaks.gradient, (2, 1)) * moves).sum(axis=1)
     for node, weight in zip((nodes + 1) / 2, weights / 2):
-        along = np.repeat(moves[:, :, None], size, axis=2)
-        bend = problem.derivatives(points + node * moves, sets, along).hessian[:, 0, 0]
+        bend = problem.derivatives(points + node * moves, sets, moves[:, :, None]).hessian[:, 0, 0]
         explained -= weight * (1 - node) * bend
     # A side that has risen again has met another peak, which says nothing about this one.
     missing = np.where(fall > 0, np.abs(fall - explained), 0).reshape(2, count).sum(axis=0)

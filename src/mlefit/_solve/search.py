@@ -74,8 +74,7 @@ def scout(problem: Problem, starts: Array, seed: int) -> Peaks:
 
 
 def _scouted(problem: Problem, starts: Array) -> Peaks:
-    points, known = problem.sprint(starts)
-    return ascend(problem, points, max_iterations=_SCOUTING_ITERATIONS, initial=known)
+    return ascend(problem, starts, max_iterations=_SCOUTING_ITERATIONS)
 
 
 def unanimous(value: Array, strength: Array) -> Array:

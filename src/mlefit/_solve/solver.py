@@ -180,8 +180,7 @@ def _on_all_rows(problem: Problem, points: Array, seed: int, skip: int = 0) -> P
         points = np.array(
             [_by_gradients(problem, *start, tolerance) for start in zip(points, basis)]
         )
-    points, known = problem.sprint(points)
-    return ascend(problem, points, tolerance=tolerance, initial=known)
+    return ascend(problem, points, tolerance=tolerance)
 
 
 def _roughly_climbed(sample: Problem, points: Array) -> tuple[Array, Array]:

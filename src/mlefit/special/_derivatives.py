@@ -41,7 +41,10 @@ def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     derivatives are taken in forward mode, so it may use `while_loop`, and a `where` may discard
     a NaN.
     """
-    wrapped = jax.custom_jvp(function)
+
+    @jax.custom_jvp
+    def forward_mode(*arguments: Any) -> Any:  # a graph knows it by this name
+        return function(*arguments)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
@@ -63,5 +66,5 @@ def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
         value, slopes = elementwise(with_slopes)(*primals)
         return value, jax.tree.map(chain, slopes)
 
-    wrapped.defjvp(rule, symbolic_zeros=True)
-    return wrapped
+    forward_mode.defjvp(rule, symbolic_zeros=True)
+    return forward_mode

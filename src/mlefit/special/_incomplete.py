@@ -26,6 +26,12 @@ _REACHES = 2.0 ** (np.arange(-5, 11) / 4)
 _SMALLEST_COMPLEMENT = 1e-10  # below this, rounding leaves it fewer than five digits
 
 
+@jax.jit
+def quadrature_nodes(values: jax.Array) -> jax.Array:
+    """Marks a constant vector for a graph to keep whole, along an axis of its own."""
+    return values
+
+
 def _log_integral(
     fall: Callable[[Real], jax.Array], slope: jax.Array, curvature: jax.Array
 ) -> jax.Array:
@@ -33,10 +39,13 @@ def _log_integral(
     slope, curvature = jax.lax.stop_gradient((slope, curvature))
     column = (-1,) + (1,) * slope.ndim
     parabola = _DEPTH / (slope / 2 + jnp.hypot(slope / 2, jnp.sqrt(curvature * (_DEPTH / 2))))
-    reaches = _REACHES.reshape(column) * parabola
+    nodes, weights, reaches = (
+        quadrature_nodes(values).reshape(column) for values in (_NODES, _WEIGHTS, _REACHES)
+    )
+    reaches *= parabola
     reach = jnp.min(jnp.where(fall(reaches) >= _DEPTH, reaches, jnp.inf), axis=0)
     reach = jnp.where(EPSILON * curvature * reach < 1e-4, reach, jnp.nan)  # else all is rounding
-    terms = _WEIGHTS.reshape(column) * jnp.exp(-fall(_NODES.reshape(column) * reach))
+    terms = weights * jnp.exp(-fall(nodes * reach))
     return jnp.log(reach) + jnp.log(terms.sum(axis=0))
 
 

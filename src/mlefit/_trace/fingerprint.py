@@ -10,7 +10,8 @@ import dis
 import functools
 import hashlib
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ import jax
 import numpy as np
 
 from mlefit._declare.model import Model
-from mlefit._problem.jaxprs import is_key
+from mlefit._trace.jaxprs import is_key
 
 _PURE_PACKAGES = {"jax", "math", "mlefit", "numpy", "operator", "_operator", "scipy"}
 _PURE_BUILTINS = {"abs", "all", "any", "bool", "dict", "enumerate", "float", "int", "len"} | {
@@ -28,16 +29,28 @@ _PURE_BUILTINS = {"abs", "all", "any", "bool", "dict", "enumerate", "float", "in
 _IMPURE_ATTRIBUTES = {"config", "fromfile", "genfromtxt", "io", "load", "loadtxt", "memmap"} | {
     *("pure_callback", "random", "rvs", "experimental", "debug"),
 }
+_KEYED = "jax", "random"
 
 
 class _Opaque(Exception):
     """Something that might change without this module seeing it."""
 
 
-def fingerprint(item: Any) -> Hashable | None:
-    """A value that differs whenever `item` might behave differently; None if unsure."""
+class _Seen(dict[int, int]):
+    """The objects met so far, numbered in order, and the rules of a model that do not matter."""
+
+    unread: tuple[str, ...]
+
+
+def fingerprint(item: Any, samplers: bool = False) -> Hashable | None:
+    """A value that differs whenever `item` might behave differently; None if unsure.
+
+    Unless asked, it leaves out models' `samplers`, which a density does not call.
+    """
+    seen = _Seen()
+    seen.unread = ("designs", "start", "support", *["sampler"] * (not samplers))
     try:
-        return _walk(item, {})
+        return _walk(item, seen)
     except _Opaque:
         return None
 
@@ -48,7 +61,7 @@ def array_key(array: Any) -> Hashable:
     return array.dtype.str, array.shape, hashlib.sha1(array.tobytes()).digest()
 
 
-def _walk(item: Any, seen: dict[int, int]) -> Hashable:
+def _walk(item: Any, seen: _Seen) -> Hashable:
     kind = type(item)
     if kind in (str, bool, int, float, type(None), range):
         return repr(item)
@@ -60,7 +73,7 @@ def _walk(item: Any, seen: dict[int, int]) -> Hashable:
         if item.dtype == object:
             raise _Opaque
         return array_key(item)
-    if kind is ModuleType and _is_pure(item.__name__) and "random" not in item.__name__:
+    if kind is ModuleType and is_library(item.__name__) and "random" not in item.__name__:
         return item.__name__
     if _is_library_function(item):
         return item.__module__, item.__name__
@@ -72,31 +85,32 @@ def _walk(item: Any, seen: dict[int, int]) -> Hashable:
     if kind is functools.partial:
         return _walk((item.func, item.args, item.keywords), seen)
     if dataclasses.is_dataclass(item) and kind.__module__.startswith("mlefit."):
-        unread = ("designs", "start", "support", "sampler") if kind is Model else ()
+        unread = seen.unread if kind is Model else ()
         names = [field.name for field in dataclasses.fields(item) if field.name not in unread]
         return kind, *(_walk(getattr(item, name), seen) for name in names)
     raise _Opaque
 
 
-def _is_pure(module: str) -> bool:
+def is_library(module: str) -> bool:
+    """Whether a module is one of those whose functions depend on their arguments alone."""
     return module.partition(".")[0] in _PURE_PACKAGES
 
 
 def _is_library_function(item: Any) -> bool:
     """True for a library's own function, but not for its wrapper round one of the user's."""
     module, name = getattr(item, "__module__", None), getattr(item, "__name__", None)
-    if not (isinstance(module, str) and isinstance(name, str) and _is_pure(module)):
+    if not (isinstance(module, str) and isinstance(name, str) and is_library(module)):
         return False
     impure = name in _IMPURE_ATTRIBUTES or "random" in module
     return not impure and getattr(sys.modules.get(module), name, None) is item
 
 
-def _walk_function(function: FunctionType, seen: dict[int, int]) -> Hashable:
-    names = _global_names(function.__code__)
-    if names is None:
+def _walk_function(function: FunctionType, seen: _Seen) -> Hashable:
+    own = function.__globals__.get("__name__", "").startswith("mlefit.")  # whose globals are fixed
+    if not own and _touches_outside(function.__code__):
         raise _Opaque
     read = []
-    for name in names:
+    for name in () if own else global_names(function.__code__):
         if name in function.__globals__:
             read.append(function.__globals__[name])
         elif name not in _PURE_BUILTINS and not _is_exception(getattr(builtins, name, None)):
@@ -113,20 +127,29 @@ def _is_exception(item: Any) -> bool:
     return isinstance(item, type) and issubclass(item, Exception)
 
 
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> tuple[str, ...] | None:
-    """The globals that code reads, or None if it imports or touches the outside world."""
-    if _IMPURE_ATTRIBUTES.intersection(code.co_names):
-        return None
-    names = []
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME":
-            return None
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            names.append(instruction.argval)
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            if (inner := _global_names(constant)) is None:
-                return None
-            names += inner
-    return tuple(dict.fromkeys(names))
+            yield from _with_inner(constant)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    return (step for part in _with_inner(code) for step in dis.get_instructions(part))
+
+
+@functools.lru_cache(maxsize=1024)
+def global_names(code: CodeType) -> tuple[str, ...]:
+    """The globals that code reads."""
+    loads = (step for step in _instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    return tuple(dict.fromkeys(step.argval for step in loads))
+
+
+@functools.lru_cache(maxsize=1024)
+def _touches_outside(code: CodeType) -> bool:
+    """Whether code imports, reads files, or draws from a generator with a state."""
+    for before, step in pairwise(_instructions(code)):
+        impure = step.opcode in dis.hasname and step.argval in _IMPURE_ATTRIBUTES
+        if step.opname == "IMPORT_NAME" or (impure and (before.argval, step.argval) != _KEYED):
+            return True
+    return False

@@ -1,7 +1,9 @@
 """Trace a user's density once, and explain what stops that."""
 
 import traceback
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,14 @@ from mlefit._data.columns import rows_where
 from mlefit._data.table import Table
 from mlefit._declare.model import Model
 from mlefit._errors import DataError, ModelError, listing, warn
-from mlefit._problem import jaxprs
-from mlefit._problem.conventions import absent_logs_vanish
-from mlefit._problem.fingerprint import fingerprint
-from mlefit._problem.jaxprs import Jaxpr, Marks
 from mlefit._problem.layout import Layout
-from mlefit._problem.programs import Density
-from mlefit._problem.reuse import remembered, snapshot
+from mlefit._trace import jaxprs
+from mlefit._trace.arrays import OutOfRange
+from mlefit._trace.conventions import absent_logs_vanish
+from mlefit._trace.fingerprint import fingerprint
+from mlefit._trace.jaxprs import Jaxpr, Marks
+from mlefit._trace.reuse import Frozen, freeze, remembered
+from mlefit._trace.split import Column
 
 Types = Mapping[str, str]
 
@@ -41,56 +44,98 @@ _EXPLANATIONS = (
 )
 
 
+@dataclass(frozen=True, eq=False)
+class Density:
+    """A model's log-density, frozen as a function of the natural parameters and the columns."""
+
+    frozen: Frozen
+    parameters: tuple[str, ...]
+    columns: tuple[Column, ...]
+    caution: str
+    _variants: dict[Callable[..., Any], "Density | None"] = field(default_factory=dict)
+
+    @cached_property
+    def types(self) -> Types:
+        """The type that each column is passed as."""
+        return {column.name: column.dtype for column in self.columns}
+
+    @cached_property
+    def used(self) -> Marks:
+        """The parameters that the result depends on."""
+        marks = [Marks([name]) for name in self.parameters]
+        return jaxprs.flow(self.frozen.jaxpr, marks)(self.frozen.jaxpr.jaxpr.outvars[0])
+
+    def variant(self, change: Callable[["Density"], Jaxpr | None]) -> "Density | None":
+        """The density with a rewritten trace, or None if the change does not apply."""
+        if change not in self._variants:
+            jaxpr = change(self)
+            self._variants[change] = jaxpr and replace(
+                self, frozen=replace(self.frozen, jaxpr=jaxpr), _variants={}
+            )
+        return self._variants[change]
+
+
 def trace_density(model: Model, layout: Layout, table: Table) -> Density:
-    """The density as it is now, sharing compiled programs with any earlier identical one."""
-    first = 0 if model.joint else 1
-    columns = [(k, v.shape[first:], v.dtype.name) for k, v in table.columns.items()]
-    known = fingerprint((model.log_density, layout.pieces))
-    key = known and (known, model.joint, *columns, table.booleans)
-    density = remembered(key, lambda: _trace(model, layout, table))
+    """The density as it is now, sharing all that was made for any earlier identical one."""
+    first, shapes = 0 if model.joint else 1, layout.entries.shapes
+    columns = [(k, v.shape[first:], v.dtype.char) for k, v in table.columns.items()]
+    known = fingerprint(model.log_density)
+    key = known and (known, model.joint, *shapes.items(), *columns, table.booleans)
+    density = remembered(key, lambda: _trace(model, shapes, table, transparent=known is not None))
+    if unused := [p.name for p in layout.pieces if p.size and p.name not in density.used]:
+        raise ModelError(
+            f"The result of {model.name} does not depend on {listing(map(repr, unused))}, which "
+            "is declared but unused. Use it in the log-density, or remove it."
+        )
     if density.caution:
         warn(density.caution)
     check_types(model, density, table)
     return density
 
 
+def check_unchanged(model: Model, density: Density, layout: Layout, table: Table) -> None:
+    """Refuse to trace more of a model if what it reads could not be copied, and has changed."""
+    if fingerprint(model.log_density) is None and isinstance(density.frozen.key, tuple):
+        now = _trace(model, layout.entries.shapes, table, transparent=False)
+        if now.frozen.key != density.frozen.key:
+            raise ModelError(
+                f"{model.name} reads a variable that has changed since the fit, by way of a "
+                "module or a jitted function. Restore the variable, or fit again."
+            )
+
+
 def check_types(model: Model, density: Density, table: Table) -> None:
     """Refuse fractions in a column that the density needs as an index or a flag."""
     for name, kind in density.types.items():
         values = table.columns[name]
-        if kind != values.dtype.name and len(rows := rows_where(values != values.astype(kind))):
+        if kind != values.dtype and len(rows := rows_where(values != values.astype(kind))):
             raise DataError(
                 f"{model.name} uses column {name!r} as an index or a flag, but it is "
                 f"{values[rows[0]]} in {table.name_rows(rows)}. Give it whole numbers."
             )
 
 
-def _trace(model: Model, layout: Layout, table: Table) -> Density:
+def _trace(
+    model: Model, shapes: Mapping[str, tuple[int, ...]], table: Table, transparent: bool
+) -> Density:
     def density(*inputs: Any) -> Any:
-        *free, fixed = inputs[: len(layout.pieces) + 1]
-        parameters = layout.values(dict(zip(layout.coordinates, free)), fixed)
-        result = model.log_density(
-            **dict(zip(table.columns, inputs[len(free) + 1 :])), **parameters
+        return _checked_result(
+            model, model.log_density(**dict(zip([*shapes, *table.columns], inputs)))
         )
-        return _checked_result(model, result)
 
-    def attempt(types: Types) -> tuple[Jaxpr, Hashable | None]:
-        sizes = [*(piece.size for piece in layout.pieces), len(layout.fixed)]
-        shapes = [jax.ShapeDtypeStruct((size,), float) for size in sizes] + [
-            jax.ShapeDtypeStruct(values.shape[0 if model.joint else 1 :], types[name])
-            for name, values in table.columns.items()
-        ]
-        return snapshot(density, *shapes)
+    def columns(types: Types) -> tuple[Column, ...]:
+        first = 0 if model.joint else 1
+        return tuple(Column(k, v.shape[first:], types[k]) for k, v in table.columns.items())
 
-    types, (jaxpr, key) = _first_that_traces(model, table, attempt)
-    _check_use(model, layout, jaxpr)
-    caution = _check_precision(model, jaxpr)
-    sizes = tuple(piece.size for piece in layout.pieces)
-    jaxpr = jaxprs.rewrite(jaxpr, absent_logs_vanish, [Marks(["parameter"])] * (len(sizes) + 1))
-    return remembered(
-        key and (key, model.joint, *types),
-        lambda: Density(jaxpr, sizes, len(layout.fixed), types, model.joint, caution),
-    )
+    def attempt(types: Types) -> Frozen:
+        inputs = [jax.ShapeDtypeStruct(shape, float) for shape in shapes.values()]
+        inputs += [jax.ShapeDtypeStruct(column.shape, column.dtype) for column in columns(types)]
+        return freeze(density, *inputs, transparent=transparent)
+
+    types, frozen = _first_that_traces(model, table, attempt)
+    caution = _check_precision(model, frozen.jaxpr)
+    jaxpr = jaxprs.rewrite(frozen.jaxpr, absent_logs_vanish, [Marks(["parameter"])] * len(shapes))
+    return Density(replace(frozen, jaxpr=jaxpr), tuple(shapes), columns(types), caution)
 
 
 def _checked_result(model: Model, result: Any) -> jax.Array:
@@ -133,7 +178,7 @@ def _first_that_traces(
         try:
             attempt(types)
         except Exception as error:
-            if isinstance(error, (ModelError, *(kind for kind, _ in _EXPLANATIONS))):
+            if isinstance(error, (ModelError, OutOfRange, *(kind for kind, _ in _EXPLANATIONS))):
                 failure = error
             return False
         return True
@@ -158,6 +203,12 @@ def explained(name: str, error: Exception, context: str) -> ModelError:
     """Why a function of the user's could not be traced, with their line at fault."""
     if isinstance(error, ModelError):
         return ModelError(str(error))
+    if isinstance(error, OutOfRange):
+        fault = ", at ".join(error.args)
+        return ModelError(
+            f"{name} reads past the end of an array: {fault}. "
+            "Indexes run from 0 to one less than the length."
+        )
     libraries = [str(Path(module.__path__[0]).parent) for module in (jax, np)]
     own = [*libraries, str(Path(__file__).parents[1])]
     frames = traceback.extract_tb(error.__traceback__)
@@ -167,16 +218,6 @@ def explained(name: str, error: Exception, context: str) -> ModelError:
         if isinstance(error, kind):
             return ModelError(f"{name} {explanation}.{line}")
     return ModelError(f"{name} raised {type(error).__name__}: {error}{line}\n{context}")
-
-
-def _check_use(model: Model, layout: Layout, jaxpr: Jaxpr) -> None:
-    marks = [Marks([piece.name]) for piece in layout.pieces]
-    used = jaxprs.flow(jaxpr, marks)(jaxpr.jaxpr.outvars[0])
-    if unused := [piece.name for piece in layout.pieces if piece.size and piece.name not in used]:
-        raise ModelError(
-            f"The result of {model.name} does not depend on {listing(map(repr, unused))}, which "
-            "is declared but unused. Use it in the log-density, or remove it."
-        )
 
 
 def _check_precision(model: Model, jaxpr: Jaxpr) -> str:

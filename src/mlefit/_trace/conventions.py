@@ -3,10 +3,12 @@
 Otherwise the textbook Bernoulli density has a wall of NaN that passes for a support's edge.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 
-from mlefit._problem import jaxprs
-from mlefit._problem.jaxprs import Equation, Jaxpr, Marks
+from mlefit._trace import jaxprs
+from mlefit._trace.jaxprs import Equation, Jaxpr, Marks
 
 _LOGS = {"log": (jnp.log, 0), "log1p": (jnp.log1p, -1)}
 _PRODUCTS = {"xlogy": "log", "xlog1py": "log1p"}
@@ -26,8 +28,9 @@ def absent_logs_vanish(equation: Equation, marks: list[Marks], jaxpr: Jaxpr) -> 
         kind, other = _PRODUCTS.get(name), [other]
     if kind not in _LOGS:
         return equation
+    return jaxprs.calling(_counted_log, equation.replace(invars=[count, *other]), kind)
+
+
+def _counted_log(kind: str, count: Any, p: Any) -> Any:
     log, edge = _LOGS[kind]
-    return jaxprs.calling(
-        lambda k, p: k * log(jnp.where((k == 0) & (p >= edge), 1.0, p)),
-        equation.replace(invars=[count, *other]),
-    )
+    return count * log(jnp.where((count == 0) & (p >= edge), 1.0, p))

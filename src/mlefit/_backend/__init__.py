@@ -1,0 +1,1 @@
+"""Run traced programs on rows: in NumPy with no compilation, or in XLA."""

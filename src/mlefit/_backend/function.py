@@ -1,0 +1,190 @@
+"""A frozen function of the parameters and of one row, such as a density or a CDF."""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlefit._backend.blocks import Block
+from mlefit._backend.chain import Chain
+from mlefit._backend.passes import Runner
+from mlefit._base import Array, jit
+from mlefit._data.sparse import Matrix, is_sparse
+from mlefit._trace.derivatives import Differentiator
+from mlefit._trace.graph import FREE, ZERO, Unsupported, ancestry, name_of, substitute
+from mlefit._trace.jaxprs import NO_DERIVATIVE
+from mlefit._trace.parameters import Piece, traced_values
+from mlefit._trace.reuse import Frozen, remembered
+from mlefit._trace.split import Column, Split, split
+
+Columns = Mapping[str, Matrix]
+
+_ROWS_IN_XLA = 1024
+_NUMBERS_AT_ONCE = 2**19
+
+
+def padded(values: Array, length: int) -> Array:
+    """Pad with copies of a real row: zeros could make derivatives NaN even at weight zero."""
+    if len(values) == length:
+        return values
+    return np.concatenate([values, np.repeat(values[:1], length - len(values), axis=0)])
+
+
+def typed(values: Matrix, dtype: str) -> Array:
+    """A column as XLA takes it."""
+    return (values.toarray() if is_sparse(values) else values).astype(dtype, copy=False)  # type: ignore[union-attr]
+
+
+class RowFunction:
+    """It runs in NumPy if it splits, and otherwise in XLA. A `joint` one sees whole columns.
+
+    Points are (rows, coordinates), or have one row that serves for all.
+    """
+
+    def __init__(
+        self, frozen: Frozen, pieces: Sequence[Piece], columns: Sequence[Column], joint: bool
+    ) -> None:
+        self.frozen, self.pieces, self.columns, self.joint = frozen, pieces, columns, joint
+        self.size = sum(piece.size for piece in pieces)
+        self.shape: tuple[int, ...] = frozen.jaxpr.out_avals[0].shape
+        self.beyond_graph: set[str] = set()  # derivatives that turned out to need XLA
+
+    @classmethod
+    def of(
+        cls, frozen: Frozen, pieces: Sequence[Piece], columns: Sequence[Column], joint: bool
+    ) -> "RowFunction":
+        """The function, with all that was made for it before."""
+        key = frozen, *(piece.key() for piece in pieces)
+        return remembered(key, lambda: cls(frozen, pieces, columns, joint))
+
+    @cached_property
+    def split(self) -> Split | None:
+        return None if self.joint else split(self.frozen.jaxpr, self.pieces, self.columns)
+
+    @cached_property
+    def chain(self) -> Chain:
+        assert self.split is not None
+        return Chain(self.split, self.size)
+
+    @cached_property
+    def read_columns(self) -> tuple[str, ...]:
+        """Those that the split function reads."""
+        assert self.split is not None
+        designs = (node for predictor in self.split.predictors for node in predictor.design)
+        leaves = (name_of(n) for n in ancestry([*self.split.results, *designs]) if n.op == "leaf")
+        return tuple(dict.fromkeys(name[1] for name in leaves if name[0] == "column"))
+
+    def traced(self, point: Any, fixed: Any, row: Sequence[Any]) -> jax.Array:
+        """The result, for tracing."""
+        return self.frozen(*traced_values(self.pieces, point, fixed), *row)[0]
+
+    def compiled(self, purpose: Hashable, make: Callable[[], Any]) -> Any:
+        """Something made for XLA, which any function with the same text shares."""
+        if purpose not in self._compiled:
+            self._compiled[purpose] = make()
+        return self._compiled[purpose]
+
+    @cached_property
+    def _compiled(self) -> dict[Hashable, Any]:
+        key = self.frozen.key, self.joint, *(piece.key(by_text=True) for piece in self.pieces)
+        return remembered(key, dict)
+
+    def values(self, points: Array, fixed: Array, columns: Columns, count: int) -> Array:
+        """The flat result for each of `count` rows."""
+        if self.split is None:
+            return self._in_xla("values", self.traced, points, fixed, columns, count)
+        results = np.empty((count, len(self.split.results)))
+        for at, _, found in self._in_numpy(self._runner, points, fixed, columns, count, 1):
+            for k, result in enumerate(found):
+                results[at, k] = result
+        return results
+
+    def slopes(
+        self, point: Array, fixed: Array, columns: Columns, count: int, basis: Array
+    ) -> Iterator[tuple[slice, Array]]:
+        """Derivatives along the columns of `basis`, as (rows, results, columns), by stretches."""
+        if self.split is not None and "slopes" not in self.beyond_graph:
+            try:
+                runner, rates = self._sloped, self.chain.push(point[None], fixed, basis[None])[0]
+            except Unsupported:
+                self.beyond_graph.add("slopes")
+            else:
+                width = len(self.split.results) * basis.shape[1]
+                stretches = self._in_numpy(runner, point[None], fixed, columns, count, width)
+                return ((at, self._along(rows, found, rates)) for at, rows, found in stretches)
+        return self._slopes_in_xla(point, fixed, columns, count, basis)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        assert self.split is not None
+        return Runner(self.split.variables, substitute(self.split.results, {}, settle=True))
+
+    @cached_property
+    def _sloped(self) -> Runner:
+        assert self.split is not None
+        moving = [variable for variable in self.split.variables if variable.reads & FREE]
+        rows = Differentiator().jacobian(self.split.results, moving)
+        slopes = [row.get(k, ZERO) for k in range(len(moving)) for row in rows]
+        return Runner(self.split.variables, substitute(slopes, {}, settle=True))
+
+    def _in_numpy(
+        self, runner: Runner, points: Array, fixed: Array, columns: Columns, count: int, width: int
+    ) -> Iterator[tuple[slice, Block, Sequence[Array]]]:
+        parts = self.split
+        assert parts is not None
+        step = int(np.clip(_NUMBERS_AT_ONCE // max(width, self.size * (len(points) > 1)), 64, 8192))
+        for start in range(0, count, step):
+            at = slice(start, min(start + step, count))
+            own = {name: columns[name][at] for name in self.read_columns}
+            rows = Block(parts.predictors, own, (at.stop - start,))
+            slots = self.chain.slots(points[at] if len(points) > 1 else points, fixed)
+            yield at, rows, runner.by_row(parts, rows, slots)
+
+    def _along(self, rows: Block, slopes: Sequence[Array], rates: Array) -> Array:
+        """From the slopes in each variable to those along the slots' `rates`."""
+        parts = self.split
+        assert parts is not None
+        by_row = np.empty((len(slopes), *rows.shape))
+        for target, slope in zip(by_row, slopes):
+            target[:] = slope
+        by_row, singles = by_row.reshape(-1, len(parts.results), *rows.shape).T, len(parts.singles)
+        total = by_row[:, :, :singles] @ rates[list(parts.singles)]
+        for k, (predictor, design) in enumerate(zip(parts.predictors, rows.designs), singles):
+            total += by_row[:, :, k, None] * design.times(rates[predictor.slots].T).T[:, None]
+        return total
+
+    def _slopes_in_xla(
+        self, point: Array, fixed: Array, columns: Columns, count: int, basis: Array
+    ) -> Iterator[tuple[slice, Array]]:
+        # Each mode has functions that it cannot do, and NaNs that the other avoids.
+        modes = (jax.jacfwd, jax.jacrev) if math.prod(self.shape) > 1 else (jax.jacrev, jax.jacfwd)
+        for start in range(0, count, _ROWS_IN_XLA):
+            at = slice(start, min(start + _ROWS_IN_XLA, count))
+            own = {name: values[at] for name, values in columns.items()}
+            flat = np.full((at.stop - start, math.prod(self.shape) * self.size), np.nan)
+            for mode in modes:
+                with contextlib.suppress(*NO_DERIVATIVE):
+                    if not np.isfinite(flat).all():
+                        given = point[None], fixed, own, len(flat)
+                        found = self._in_xla(mode.__name__, mode(self.traced), *given)
+                        flat = np.where(np.isfinite(flat), flat, found)
+            yield at, flat.reshape(len(flat), math.prod(self.shape), self.size) @ basis
+
+    def _in_xla(
+        self, name: str, of_row: Any, points: Array, fixed: Array, columns: Columns, count: int
+    ) -> Array:
+        run = self.compiled(name, lambda: jit(jax.vmap(of_row, (0, None, 0))))
+        points, length = (
+            np.broadcast_to(points, (count, self.size)),
+            1 if self.joint else _ROWS_IN_XLA,
+        )
+        results = []
+        for start in range(0, count, length):
+            at = slice(start, start + length)
+            row = [padded(typed(columns[c.name][at], c.dtype), length) for c in self.columns]
+            results.append(np.reshape(run(padded(points[at], length), fixed, row), (length, -1)))
+        return np.concatenate(results)[:count]

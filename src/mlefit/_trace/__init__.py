@@ -1,0 +1,1 @@
+"""Freeze a density, and sort its operations by what they depend on."""

@@ -1,0 +1,204 @@
+"""Forward-mode derivatives of a graph, from JAX's own rule for each operation.
+
+Asking JAX once for each operation, and not once for each density, takes the time out of a first
+fit. A derivative that is zero by the graph's form is `ZERO`, and costs nothing.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+
+from mlefit._trace.graph import (
+    FREE,
+    ONE,
+    TANGENT,
+    ZERO,
+    Node,
+    Unsupported,
+    ancestry,
+    apply,
+    constant,
+)
+from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr, is_literal
+from mlefit._trace.operations import OPERATIONS, dtype_of
+
+Slopes = dict[int, Node]  # by direction, without the zeros
+
+_NONE: Slopes = {}
+_MOST_SLOPES = 25_000
+_STEPS = {"floor", "ceil", "sign", "round_away", "round_even", "stop"}
+_UNCHANGED = {"copy", "copy_p", "real", "optimization_barrier"}
+
+
+def scalar_rule(equation: Equation) -> Any:
+    """A function from nodes to a node that does what an elementwise primitive does, or None."""
+    name, params = equation.primitive.name, equation.params
+    result = equation.outvars[0].aval.dtype
+    if name in _UNCHANGED and len(equation.invars) == 1:
+        return lambda x: x
+    if name == "select_n":
+        return _select
+    if name == "clamp":
+        return lambda low, x, high: apply("min", apply("max", x, low), high)
+    if name == "pow":
+        return lambda x, power: apply("pow", x, apply("convert", power, detail=x.kind))
+    detail = None
+    if name == "convert_element_type":
+        name, detail = "convert", result.kind
+    elif name in ("integer_pow", "square"):
+        name, detail = "integer_pow", params.get("y", 2)
+    elif name == "round":
+        name = "round_even" if params["rounding_method"] else "round_away"
+    elif name == "div" and result.kind == "i":
+        name = "quotient"
+    elif name == "bitcast_convert_type" and result.name == "int64":
+        name = "bits"
+    elif name == "stop_gradient":
+        return lambda x: apply("stop", x) if x.kind == "f" else x
+    name = "add" if name == "add_any" else name
+    return (lambda *nodes: apply(name, *nodes, detail=detail)) if name in OPERATIONS else None
+
+
+def _select(which: Node, *cases: Node) -> Node:
+    if which.kind == "b":
+        return apply("where", which, cases[-1], cases[0])
+    chosen = cases[0]
+    for index, case in enumerate(cases[1:], 1):
+        chosen = apply("where", apply("ge", which, constant(index)), case, chosen)
+    return chosen
+
+
+@cache
+def _traced_partial(op: str, detail: Any, kinds: tuple[str, ...], position: int) -> Jaxpr | str:
+    """JAX's derivative of an operation in one operand, or its reason for having none."""
+
+    def slope(*operands: Any) -> Any:
+        def along(x: Any) -> Any:
+            moved = (*operands[:position], x, *operands[position + 1 :])
+            return OPERATIONS[op].jax(*moved, *[detail] * (detail is not None))
+
+        return jax.jvp(along, (operands[position],), (1.0,))[1]
+
+    try:
+        return jax.make_jaxpr(slope)(*(jax.ShapeDtypeStruct((), dtype_of(k)) for k in kinds))
+    except NO_DERIVATIVE as error:
+        return str(error)
+
+
+def _partial(node: Node, position: int) -> Node:
+    if node.op == "mul":
+        return node.operands[1 - position]
+    if node.op == "polynomial":
+        slopes = tuple(power * c for power, c in enumerate(node.detail))[1:]
+        return apply("polynomial", node.operands[0], detail=slopes)
+    kinds = tuple(operand.kind for operand in node.operands)
+    traced = _traced_partial(node.op, node.detail, kinds, position)
+    if isinstance(traced, str):
+        raise Unsupported(traced)
+    return _replay(traced, node.operands)[0]
+
+
+def _replay(traced: Jaxpr, operands: Sequence[Node]) -> list[Node]:
+    """A trace of scalars as nodes."""
+    found = dict(zip(traced.jaxpr.invars, operands))
+
+    def read(variable: Any) -> Node:
+        return constant(variable.val) if is_literal(variable) else found[variable]
+
+    for equation in traced.eqns:
+        inputs = [read(variable) for variable in equation.invars]
+        if equation.primitive.name == "jit":
+            results = _replay(equation.params["jaxpr"], inputs)
+        elif (rule := scalar_rule(equation)) is not None:
+            results = [rule(*inputs)]
+        else:
+            raise Unsupported(equation.primitive.name)
+        found.update(zip(equation.outvars, results))
+    return [read(variable) for variable in traced.jaxpr.outvars]
+
+
+def _plus(a: Node, b: Node) -> Node:
+    if a is ZERO or b is ZERO:
+        return b if a is ZERO else a
+    return apply("plus", a, b)
+
+
+def _minus(a: Node) -> Node:
+    return a if a is ZERO else apply("neg", a)
+
+
+def _sources(node: Node) -> Sequence[Node]:
+    """The operands whose derivatives make up a node's own."""
+    if node.kind != "f" or node.op in _STEPS or not node.reads & (FREE | TANGENT):
+        return ()
+    return node.operands[1::2] if node.op == "rule" else node.operands
+
+
+class Differentiator:
+    """Finds each node's partials once, and gives up on a graph that grows too large to pay."""
+
+    def __init__(self) -> None:
+        self._partials: dict[tuple[Node, int], Node] = {}
+        self._spent = 0
+
+    def along(self, roots: Sequence[Node], tangents: dict[Node, Node]) -> list[Node]:
+        """The roots' derivatives when some leaves move at the given rates."""
+        found = self._forward(roots, {leaf: {0: rate} for leaf, rate in tangents.items()})
+        return [slopes.get(0, ZERO) for slopes in found]
+
+    def jacobian(
+        self, roots: Sequence[Node], leaves: Sequence[Node], triangle: bool = False
+    ) -> list[Slopes]:
+        """Each root's derivatives. In a `triangle`, root k has only those in leaves up to k."""
+        return self._forward(roots, {leaf: {k: ONE} for k, leaf in enumerate(leaves)}, triangle)
+
+    def _forward(
+        self, roots: Sequence[Node], seeds: dict[Node, Slopes], triangle: bool = False
+    ) -> list[Slopes]:
+        order = ancestry(roots, _sources)
+        last = dict.fromkeys(order, -1)  # direction that some root needs of each node
+        for k, root in enumerate(roots):
+            last[root] = k if triangle else len(seeds)
+        for node in reversed(order):
+            for operand in _sources(node):
+                last[operand] = max(last[operand], last[node])
+        found = dict(seeds)
+        for node in order:
+            inputs = [found.get(operand, _NONE) for operand in _sources(node)]
+            if not any(inputs):
+                continue
+            directions = sorted(k for k in set().union(*inputs) if k <= last[node])
+            self._spent += len(directions)
+            if self._spent > _MOST_SLOPES:
+                raise Unsupported("many derivatives")
+            slopes = ((k, self._chain(node, [s.get(k, ZERO) for s in inputs])) for k in directions)
+            found[node] = {k: slope for k, slope in slopes if slope is not ZERO}
+        return [found.get(root, _NONE) for root in roots]
+
+    def _chain(self, node: Node, slopes: list[Node]) -> Node:
+        op = node.op
+        if op in ("add", "plus"):
+            return _plus(*slopes)
+        if op == "sub":
+            return _plus(slopes[0], _minus(slopes[1]))
+        if op in ("neg", "node_sum"):
+            return apply(op, slopes[0])
+        if op == "where":
+            return apply("where", node.operands[0], *slopes[1:])
+        if op == "mul" and node.operands[0] is node.operands[1]:
+            return apply("mul", node.operands[0], apply("mul", constant(2.0), slopes[0]))
+        if op == "rule":  # the value, and then each argument followed by its partial
+            pairs = list(zip(slopes, node.operands[2::2]))
+        else:
+            moving = [k for k, slope in enumerate(slopes) if slope is not ZERO]
+            for position in moving:
+                if (node, position) not in self._partials:
+                    self._partials[node, position] = _partial(node, position)
+            pairs = [(slopes[k], self._partials[node, k]) for k in moving]
+        total = ZERO
+        for slope, partial in pairs:
+            if slope is not ZERO and partial is not ZERO:
+                total = _plus(total, apply("mul", partial, slope))
+        return total
