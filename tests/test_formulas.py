@@ -45,11 +45,6 @@ def design(formula, data=DATA, new=None, **options):
     return table.columns[f"~ {formula}"], table.labels[f"~ {formula}"]
 
 
-@pytest.fixture
-def sparse_on(monkeypatch):
-    monkeypatch.setattr(sparse, "KEEP_SPARSE", True)
-
-
 @pytest.mark.parametrize("seed", range(40))
 def test_random_formulas_match_formulaic_dense_or_sparse(seed, monkeypatch):
     random = np.random.default_rng(seed)
@@ -58,7 +53,7 @@ def test_random_formulas_match_formulaic_dense_or_sparse(seed, monkeypatch):
     chosen = random.choice(terms, random.integers(1, 6), replace=False)
     formula = " + ".join([str(seed % 2), *chosen])
     wanted = formulaic.model_matrix(formula, DATA)
-    monkeypatch.setattr(sparse, "KEEP_SPARSE", False)
+    monkeypatch.setattr(sparse, "stays_sparse", lambda shape, filled: False)
     matrix, labels = design(formula)
     assert sorted(labels) == sorted(wanted.columns)
     np.testing.assert_allclose(matrix, wanted[list(labels)].to_numpy(float), atol=1e-12)
@@ -152,20 +147,15 @@ def test_other_traps(formula, words):
 
 
 @pytest.mark.parametrize(
-    ("formula", "kept_sparse", "limit"),
+    ("formula", "limit"),
     [
-        ("C(k)", False, "2,000"),
-        ("C(k // 100):C(k % 100)", False, "2,000"),
-        ("C(k)", True, "10,000"),
-        ("C(k // 100):C(k % 100)", True, "10,000"),
-        ("C(k % 3000, Helmert)", True, "2,000"),
-        ("poly(k, 5000)", True, "2,000"),
+        ("C(k)", "10,000"),
+        ("C(k // 100):C(k % 100)", "10,000"),
+        ("C(k % 3000, Helmert)", "2,000"),
+        ("poly(k, 5000)", "2,000"),
     ],
 )
-def test_too_many_columns_are_refused_before_they_are_made(
-    formula, kept_sparse, limit, monkeypatch
-):
-    monkeypatch.setattr(sparse, "KEEP_SPARSE", kept_sparse)
+def test_too_many_columns_are_refused_before_they_are_made(formula, limit):
     design("C(k // 2)")  # imports
     tracemalloc.start()
     with pytest.raises(ml.ModelError, match=f"limit (is|of) {limit}"):
@@ -175,7 +165,6 @@ def test_too_many_columns_are_refused_before_they_are_made(
     assert peak < 2e7
 
 
-@pytest.mark.usefixtures("sparse_on")
 def test_only_sparse_designs_get_the_higher_limit():
     data = {"y": 0.0, "k": np.arange(6000)}
     model, table = read_table(ml.regression(normal, mu="C(k)"), data)
@@ -186,7 +175,6 @@ def test_only_sparse_designs_get_the_higher_limit():
         resolve(model.replace(parameters={**model.parameters, "more": ml.real(2001)}), table)
 
 
-@pytest.mark.usefixtures("sparse_on")
 def test_a_sparse_table_behaves_as_the_dense_one():
     model, table = read_table(ml.regression(normal, mu="x + C(k)"), DATA, weights="count")
     name, rows = "~ x + C(k)", np.array([5, 3, 3])
@@ -205,10 +193,8 @@ def test_a_sparse_table_behaves_as_the_dense_one():
         np.testing.assert_allclose(found, wanted, atol=1e-6)
 
 
-@pytest.mark.parametrize("kept_sparse", [False, True])
 @pytest.mark.parametrize("kind", [scipy.sparse.coo_array, scipy.sparse.csr_matrix])
-def test_a_users_sparse_matrix(kind, kept_sparse, monkeypatch):
-    monkeypatch.setattr(sparse, "KEEP_SPARSE", kept_sparse)
+def test_a_users_sparse_matrix(kind):
     model = ml.model(b=ml.real("X"))(lambda y, X, b: -((y - X @ b) ** 2))
     X = np.eye(30)
     X[4, 7] = np.nan
@@ -216,5 +202,5 @@ def test_a_users_sparse_matrix(kind, kept_sparse, monkeypatch):
     with pytest.raises(ml.DataError, match="'X' has missing values in row 4 "):
         read_table(model, data)
     _, table = read_table(model, data, missing="drop")
-    assert sparse.is_sparse(table.columns["X"]) == kept_sparse
+    assert sparse.is_sparse(table.columns["X"])
     np.testing.assert_array_equal(sparse.dense_rows(table.columns)["X"], np.delete(X, 4, axis=0))

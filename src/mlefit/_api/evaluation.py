@@ -15,7 +15,7 @@ from mlefit._errors import ModelError, listing
 from mlefit._problem import faults
 from mlefit._problem.assembly import make_layout, make_problem
 from mlefit._problem.layout import Layout
-from mlefit._problem.limits import derivatives_from_inside
+from mlefit._problem.limits import FromInside
 from mlefit._problem.problem import Problem
 from mlefit._progress import progress_bar
 
@@ -59,10 +59,7 @@ def loglik(
 
 
 def _derivatives(problem: Problem, points: Array) -> tuple[Array, Array]:
-    entries = problem.layout.entries
-    value, gradient, hessian = derivatives_from_inside(
-        problem, points[0], entries.low, entries.high
-    )
+    value, gradient, hessian = (part[0] for part in FromInside(problem).derivatives(points))
     if not np.isfinite(value):
         raise faults.impossible_rows(problem, points)
     if not np.isfinite(hessian).all():

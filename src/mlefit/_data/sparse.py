@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 Matrix: TypeAlias = "Array | csr_array"
 
-KEEP_SPARSE = False  # whether tables may hold sparse matrices
 MAX_SPARSE_PARAMETERS = 10_000
 MAX_DENSE_CELLS = 1_000_000_000  # 8 GB
 WIDE = 24  # columns; in a narrower matrix, indexes cost more than the zeros do
@@ -34,12 +33,12 @@ def scipy_sparse() -> ModuleType:
 
 def stays_sparse(shape: tuple[int, int], filled: int) -> bool:
     """Whether a table holds a matrix as a sparse one, given how many entries are not zero."""
-    return KEEP_SPARSE and shape[1] >= WIDE and filled <= _FULLEST * shape[0] * shape[1]
+    return shape[1] >= WIDE and filled <= _FULLEST * shape[0] * shape[1]
 
 
 def most_parameters(sparse: bool) -> int:
     """The limit on a model's size, according to the designs that supply its parameters."""
-    return MAX_SPARSE_PARAMETERS if sparse and KEEP_SPARSE else MAX_PARAMETERS
+    return MAX_SPARSE_PARAMETERS if sparse else MAX_PARAMETERS
 
 
 def check_cells(what: str, shape: tuple[int, ...]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._inference.observations import interval_ends
 from mlefit._problem.problem import Problem
+from mlefit._trace.jaxprs import equations
 
 SAME_MASS = 1e-6
 
@@ -38,6 +39,7 @@ class Curves:
             name
             for name in columns
             if name not in own
+            and columns[name].ndim == 1
             and np.allclose(columns[name][exact], columns[column][exact], 1e-9, 0)
         ]
         observed = columns[column][exact]
@@ -45,7 +47,7 @@ class Curves:
         self.whole = not (observed % 1).any()
         self.sample = np.unique(observed[:: 1 + len(observed) // _SAMPLED_VALUES])
         # A loop may run once for each unit of the response, and so for ever at a far one.
-        loops = "while[" in str(problem.density.jaxpr)
+        loops = any(e.primitive.name == "while" for e in equations(problem.density.frozen.jaxpr))
         self.reach = _LOOP_REACH * (1 + np.abs(observed).max()) if loops else np.inf
         # The extremes of each column bring in rare kinds of row.
         chosen = [exact[np.linspace(0, len(exact) - 1, _SPREAD_ROWS if others else 1).astype(int)]]

@@ -1,15 +1,17 @@
 """The densities from which the building blocks made a model."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import is_dataclass
 
 from mlefit._declare.model import Model
+from mlefit._trace.fingerprint import fingerprint
 
 
-def ingredients(model: Model) -> frozenset[int]:
+def ingredients(model: Model) -> frozenset[Hashable]:
     """Their identities. Models of the same ones lack the same constants, if they lack any."""
-    return frozenset(map(id, _inside(model, bool(model.discrete))))
+    parts = _inside(model, bool(model.discrete))
+    return frozenset(fingerprint(part) or getattr(part, "__code__", id(part)) for part in parts)
 
 
 def is_ready(model: Model) -> bool:

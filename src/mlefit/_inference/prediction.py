@@ -12,6 +12,7 @@ import numpy as np
 from mlefit._base import Array, read_only
 from mlefit._data.intake import read_table
 from mlefit._data.selection import lookup
+from mlefit._data.sparse import dense_rows
 from mlefit._declare.model import Model, call_by_name
 from mlefit._display.report import (
     Displayed,
@@ -96,7 +97,8 @@ def _rows_for(problem: Problem, rule: RowRule, data: Any) -> Mapping[str, Array]
                 f"Column {name!r} must be as it was in the fit: rows of shape {shape}"
                 + (f", for {listing(fitted_labels)}." if fitted_labels else ".")
             )
-    filler = {k: np.broadcast_to(v[0], (len(new), *v.shape[1:])) for k, v in table.columns.items()}
+    first = dense_rows(table.columns, slice(1))
+    filler = {k: np.broadcast_to(v, (len(new), *v.shape[1:])) for k, v in first.items()}
     return filler | dict(new.columns)
 
 
@@ -152,7 +154,7 @@ def predict(
 
     rule, point = RowRule(problem, quantities), fit._live("Prediction").solution.point
     columns, parts = _rows_for(problem, rule, data), []
-    for start in range(0, len(next(iter(columns.values()))), _CHUNK):
+    for start in range(0, next(iter(columns.values())).shape[0], _CHUNK):
         rows = {name: values[start : start + _CHUNK] for name, values in columns.items()}
         evaluate = partial(rule.flat, columns=rows, extra=quantile or 0.0)
         values, slopes = evaluate(point), rule.slopes(point, rows, quantile or 0.0)

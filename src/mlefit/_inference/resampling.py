@@ -146,7 +146,7 @@ def model_draws(problem: Problem, point: Array, rng: np.random.Generator, purpos
 def numbers_per_set(problem: Problem, repeated: bool) -> int:
     """The size of one new data set, in which rows may be `repeated` by their weights."""
     rows = max(problem.n_rows, int(problem.n_observations) * repeated)
-    return rows * sum(values[:1].size for values in problem.table.columns.values())
+    return rows * problem.table.width
 
 
 def refits(

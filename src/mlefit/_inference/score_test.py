@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import compress
+from typing import cast
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from mlefit._inference.comparability import check_likelihood
 from mlefit._inference.hypotheses import cautions_about, check_testable, no_effect
 from mlefit._inference.nulls import fixed_on_edge, redundancy
 from mlefit._inference.wald_test import Test, chi_square_test
+from mlefit._problem.limits import FromInside
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import outer_products
 from mlefit._result.record import Record
@@ -37,7 +39,8 @@ def score_test(restricted: Record) -> Test:
         if layout.coupled:
             raise ModelError("The null is on the edge of a joint constraint. Use ml.lr_test.")
         layout = layout.unconstrained()
-    full, point = problem.with_layout(layout), layout.free(restricted._values)
+    full = cast(Problem, FromInside(problem.with_layout(layout)))
+    point = layout.free(restricted._values)
     information, basis, slope = _whitened_score(restricted, full, point)
     df = len(slope) - restricted.n_parameters
     if df < 1:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._data.sparse import dense_rows
 from mlefit._declare.constraints import to_free
 from mlefit._declare.model import call_by_name
 from mlefit._problem.jitter import formula_error
@@ -24,8 +25,8 @@ def _sampled_columns(problem: Problem) -> dict[str, Array]:
         int
     )
     return {
-        name: np.nan_to_num(values[rows].reshape(*rows.shape, -1).astype(float), posinf=0, neginf=0)
-        for name, values in problem.table.columns.items()
+        name: np.nan_to_num(values.reshape(*rows.shape, -1).astype(float), posinf=0, neginf=0)
+        for name, values in dense_rows(problem.table.columns, rows.ravel()).items()
     }
 
 
@@ -138,8 +139,8 @@ class Candidates:
         starts = []
         for index in range(problem.n_sets if problem.model.start else 0):
             table = problem.only(index).table
-            weights = np.ones(len(table)) if table.weights is None else table.weights
-            given = call_by_name(problem.model.start, {"weights": weights, **table.columns})  # type: ignore[arg-type]
+            columns = {"weights": table.row_weights, **table.columns}
+            given = call_by_name(problem.model.start, columns)  # type: ignore[arg-type]
             points = []
             for start in [given] if isinstance(given, Mapping) else given:
                 usable = {k: v for k, v in start.items() if np.isfinite(v).all()}
