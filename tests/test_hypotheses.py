@@ -74,8 +74,8 @@ def test_score_far_from_the_null_uses_the_outer_product():
 
 def test_a_null_on_the_boundary():
     free = ml.fit(negative_binomial, Y)
-    with pytest.warns(ml.FitWarning, match="boundary in dispersion.*halve"):
-        assert free.wald_test(lambda p: p["dispersion"]).notes
+    test = free.wald_test(lambda p: p["dispersion"])
+    assert_allclose(test.p_value, stats.chi2.sf(test.statistic, 1) / 2)
     assert not free.wald_test(lambda p: p["dispersion"] - 0.2).notes
 
 

@@ -19,7 +19,8 @@ from mlefit._inference.panel import panel
 from mlefit._inference.profiling import entry_roots, profile_intervals
 from mlefit._inference.quantities import Quantities
 from mlefit._inference.replicates import Bootstrap
-from mlefit._inference.wald_test import Test, wald_test
+from mlefit._inference.significance import Test
+from mlefit._inference.wald_test import wald_test
 from mlefit._result import storage
 from mlefit._result.covariance import choose_estimator
 from mlefit._result.record import Record

@@ -6,7 +6,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._errors import listing
-from mlefit._inference.wald_test import Test
+from mlefit._inference.significance import Test, upper_tails
 
 _MOST_EDGES = 6  # the weights take two integrals for each subset of them
 _NO_GAIN = 1e-6  # a statistic below this is the mixture's atom at zero
@@ -19,10 +19,9 @@ def chi_bar_test(
     labels: list[str],
     covariance: Array | None,
     notes: list[str],
+    wishart_df: float = np.inf,
 ) -> Test:
     """`covariance` is that of the entries on bounds, with each signed to rise into its range."""
-    from scipy.special import chdtrc  # slow to import
-
     if len(labels) > 1 and (covariance is None or len(labels) > _MOST_EDGES):
         weights = np.full(2, 0.5)
         how = "The mixture's weights are not known, so the p-value is the largest that any give:"
@@ -30,11 +29,12 @@ def chi_bar_test(
         weights = mixture_weights(np.eye(1) if covariance is None else covariance)
         how = "The p-value is"
     dfs = df - np.arange(len(weights))[::-1]
-    tails = np.where(dfs > 0, chdtrc(np.maximum(dfs, 1), statistic), 0.0)
+    tails = np.where(dfs > 0, upper_tails(statistic, np.maximum(dfs, 1), wishart_df), 0.0)
     p_value = 1.0 if statistic < _NO_GAIN else float(weights @ tails)
+    family = "chi-squares" if np.isinf(wishart_df) else "Hotelling's T-squares"
     note = (
         f"The null lies on the boundary in {listing(labels)}. {how} that of a mixture of "
-        f"chi-squares with {listing(dfs)} degrees of freedom and weights "
+        f"{family} with {listing(dfs)} degrees of freedom and weights "
         f"{listing(f'{weight:.3g}' for weight in weights)}."
     )
     return Test(name, float(statistic), df, p_value, (note, *notes), "chi-bar-square")

@@ -12,7 +12,7 @@ from mlefit._inference.chi_bar import chi_bar_test
 from mlefit._inference.comparability import check_likelihood
 from mlefit._inference.hypotheses import cautions_about, check_testable, no_effect
 from mlefit._inference.nulls import fixed_on_edge, redundancy
-from mlefit._inference.wald_test import Test, chi_square_test
+from mlefit._inference.significance import Test, chi_square_test
 from mlefit._problem.limits import FromInside
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import outer_products
