@@ -1,6 +1,7 @@
 """The reference model's numbers, evaluation at a point, and storing a fit."""
 
 import dataclasses
+import io
 import json
 import pickle
 from pathlib import Path
@@ -114,3 +115,48 @@ def test_files_in_format_1_open(load):
     assert fit.n_parameters == 3 and redundant_fit().n_parameters == 2
     for copy in (fit, pickle.loads(pickle.dumps(fit))):
         assert ml.compare(copy, ml.fit(normal, TREES)).differences == pytest.approx([0, 2])
+
+
+def test_cluster_errors_in_format_1_keep_their_normal_intervals():
+    """The file holds a fit of `normal` to the trees, in four clusters of three."""
+    fit = ml.Fit.from_dict(json.loads((STORED / "format_1_clustered.json").read_text()))
+    error = scipy.stats.sem(TREES.reshape(4, 3).mean(axis=1))
+    for copy in (fit, pickle.loads(pickle.dumps(fit))):
+        assert copy.confint()["mu"] == pytest.approx(
+            scipy.stats.norm.interval(0.95, TREES.mean(), error)
+        )
+        test = copy.wald_test(lambda p: p["mu"] - 110)
+        assert test.p_value == pytest.approx(2 * scipy.stats.norm.sf(TREES.mean(), 110, error))
+        assert "only 4 clusters" in str(copy) and "df" not in copy.to_frame()
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: ml.Fit.from_dict(json.loads((STORED / "format_2.json").read_text())),
+        lambda: pickle.loads((STORED / "format_2.pickle").read_bytes()),
+    ],
+    ids=["json", "pickle"],
+)
+def test_files_in_format_2_open(load):
+    """They hold the same clusters with the first one treated, and must never be written again."""
+    fit, means = load(), TREES.reshape(4, 3).mean(axis=1)
+    assert [(p.kind, p.parameters) for p in fit.problems] == [("few_clusters", ("beta[1]",))]
+    error = np.sqrt(4 / 3 * means[1:].var() / 3)
+    assert fit.derive(lambda p: p["beta"][0]).confint() == pytest.approx(
+        scipy.stats.t.interval(0.95, 2, means[1:].mean(), error)
+    )
+    assert np.isnan(fit.derive(lambda p: p["beta"].sum()).standard_error)
+    with pytest.raises(ml.ModelError, match="independent"):
+        ml.lr_test(ml.fit(normal, TREES), fit)
+
+
+def test_a_pickle_names_no_private_path():
+    class PublicOnly(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert (module, name) in [("mlefit", "Fit"), ("builtins", "getattr")]
+            return super().find_class(module, name)
+
+    fresh = ml.fit(normal, TREES, cluster=np.arange(12) // 3)
+    for stored in (pickle.dumps(fresh), *map(Path.read_bytes, STORED.glob("*.pickle"))):
+        assert isinstance(PublicOnly(io.BytesIO(stored)).load(), ml.Fit)
