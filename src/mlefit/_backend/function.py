@@ -15,7 +15,7 @@ from mlefit._backend.passes import Runner
 from mlefit._base import Array, jit
 from mlefit._data.sparse import Matrix, is_sparse
 from mlefit._trace.derivatives import Differentiator
-from mlefit._trace.graph import FREE, ZERO, Unsupported, ancestry, name_of, substitute
+from mlefit._trace.graph import FREE, QUADRATURE, ZERO, Unsupported, ancestry, name_of, substitute
 from mlefit._trace.jaxprs import NO_DERIVATIVE
 from mlefit._trace.parameters import Piece, traced_values
 from mlefit._trace.reuse import Frozen, remembered
@@ -25,6 +25,7 @@ Columns = Mapping[str, Matrix]
 
 _ROWS_IN_XLA = 1024
 _NUMBERS_AT_ONCE = 2**19
+_ROWS_IN_QUADRATURE = 8192  # whose nodes stay in cache
 
 
 def padded(values: Array, length: int) -> Array:
@@ -131,12 +132,18 @@ class RowFunction:
         slopes = [row.get(k, ZERO) for k in range(len(moving)) for row in rows]
         return Runner(self.split.variables, substitute(slopes, {}, settle=True))
 
+    @cached_property
+    def _has_quadrature(self) -> bool:
+        assert self.split is not None
+        return any(node.reads & QUADRATURE for node in ancestry(self.split.results))
+
     def _in_numpy(
         self, runner: Runner, points: Array, fixed: Array, columns: Columns, count: int, width: int
     ) -> Iterator[tuple[slice, Block, Sequence[Array]]]:
         parts = self.split
         assert parts is not None
         step = int(np.clip(_NUMBERS_AT_ONCE // max(width, self.size * (len(points) > 1)), 64, 8192))
+        step = min(step, _ROWS_IN_QUADRATURE) if self._has_quadrature else step
         for start in range(0, count, step):
             at = slice(start, min(start + step, count))
             own = {name: columns[name][at] for name in self.read_columns}

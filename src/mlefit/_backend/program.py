@@ -5,11 +5,12 @@ Broadcasting keeps what depends on parameters alone out of the loop over rows. A
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from mlefit._backend.searches import least_root
 from mlefit._base import Array
 from mlefit._trace.graph import QUADRATURE, Node, ancestry
 from mlefit._trace.operations import OPERATIONS, dtype_of
@@ -79,7 +80,13 @@ def program(inputs: tuple[Node, ...], outputs: tuple[Node, ...]) -> Program:
         if conditions[node] != guard and (guard := conditions[node]):
             sides = (f"side{k}" for k in range(guard.bit_length()) if guard >> k & 1)
             lines.append(f" if {' and '.join(sides)}:")
-        expression = _expression(node, [names[operand] for operand in node.operands], tests)
+        operands = [names[operand] for operand in node.operands]
+        if node.op == "root":
+            gap = program(node.detail.inputs, (node.detail.gap,))
+            namespace[f"search{count}"] = partial(least_root, gap, node.detail.discrete)
+            expression = f"search{count}({', '.join(operands)})"
+        else:
+            expression = _expression(node, operands, tests)
         # Reusing a name frees its array while the memory is still in the core's cache.
         finished = dict.fromkeys(o for o in node.operands if last_use[o] is node and o not in kept)
         spare += [names[operand] for operand in finished]

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mlefit._backend.function import Columns
 from mlefit._base import Array, whole_number
 from mlefit._data.sparse import dense_rows
 from mlefit._declare.model import Model, call_by_name, check_discreteness_known
@@ -34,7 +35,7 @@ def simulate(fit: Record, n: int | None, seed: int) -> dict[str, Array]:
     return {name: values.reshape(*shape, *values.shape[1:]) for name, values in own.items()}
 
 
-def log_tails(model: Model, values: Mapping[str, Any], y: Any) -> Any:
+def _log_tails(model: Model, values: Mapping[str, Any], y: Any) -> Any:
     """The logs of P(Y <= y) and P(Y > y) in one row, from whichever rules the model has."""
     at = {**values, model.response: jnp.where(jnp.isfinite(y), y, 1.0)}
     rules = model.log_cdf, model.log_survival
@@ -45,32 +46,42 @@ def log_tails(model: Model, values: Mapping[str, Any], y: Any) -> Any:
     return jnp.where(jnp.isfinite(y), jnp.array([below, above]), ends)
 
 
-def interval_rule(problem: Problem, purpose: str) -> RowRule:
+class Tails:
     """The interval known to hold each row's response, and the log tails on both sides of it."""
-    model = problem.model
-    if model.joint or problem.table.columns[model.response].ndim != 1:
-        raise ModelError(f"{purpose} needs independent rows with one response each.")
-    if model.log_survival is None:
-        required_rule(model, "log_cdf", purpose)
-    check_discreteness_known(model, problem.table.columns[model.response])
 
-    def ends(values: dict[str, Any], _: Any) -> dict[str, Any]:
-        low = high = jnp.asarray(values[model.response], dtype=float)
-        if model.response_interval is not None:
-            low, high = call_by_name(model.response_interval, values)
+    def __init__(self, problem: Problem, purpose: str) -> None:
+        self.model = model = problem.model
+        if model.joint or problem.table.columns[model.response].ndim != 1:
+            raise ModelError(f"{purpose} needs independent rows with one response each.")
+        if model.log_survival is None:
+            required_rule(model, "log_cdf", purpose)
+        check_discreteness_known(model, problem.table.columns[model.response])
+        self._tails = RowRule(problem, lambda values, y: {"logs": _log_tails(model, values, y)})
+        self._ends = (interval := model.response_interval) and RowRule(
+            problem, lambda values, _: dict(zip(("low", "high"), call_by_name(interval, values)))
+        )
+
+    def at(self, points: Array, columns: Columns, y: Array) -> Array:
+        """The logs of P(Y <= y) and P(Y > y), for each row."""
+        return self._tails.flat(points, columns, y)
+
+    def __call__(self, points: Array, columns: Columns) -> dict[str, Array]:
+        low = high = np.asarray(columns[self.model.response], dtype=float)
+        if self._ends:
+            low, high = self._ends.flat(points, columns).T
         # An atom at zero, as in a zero-inflated continuous model, belongs to the interval.
-        before = jnp.ceil(low) - 1 if model.discrete else jnp.where(low == 0, -1e-300, low)
-        tails = {
-            "before": log_tails(model, values, before),
-            "through": log_tails(model, values, high),
-        }
-        return {"low": low, "high": high, **tails}
-
-    return RowRule(problem, ends)
+        start = np.ceil(low) - 1 if self.model.discrete else np.where(low == 0, -1e-300, low)
+        before = through = self.at(points, columns, high)
+        if len(wide := np.flatnonzero(start != high)):
+            before, own = through.copy(), {name: values[wide] for name, values in columns.items()}
+            before[wide] = self.at(points[wide] if points.ndim > 1 else points, own, start[wide])
+        return {"low": low, "high": high, "before": before, "through": through}
 
 
 def _uniform_tails(found: Mapping[str, Array], rng: np.random.Generator) -> Array:
     """The logs of u and 1 - u, for u drawn evenly from the CDF's range over each interval."""
+    if found["before"] is found["through"]:
+        return found["through"]
     share = rng.random((len(found["low"]), 1))
     return np.logaddexp(np.log(share) + found["before"], np.log1p(-share) + found["through"])
 
@@ -80,14 +91,14 @@ def normal_scores(found: Mapping[str, Array], rng: np.random.Generator) -> Array
     from scipy.special import ndtri_exp  # slow to import
 
     below, above = _uniform_tails(found, rng).T
-    return np.where(below < above, ndtri_exp(below), -ndtri_exp(above))
+    return ndtri_exp(np.where(below < above, below, above)) * np.where(below < above, 1, -1)
 
 
 def residuals(fit: Record, seed: int) -> Array:
     """See `Fit.residuals`."""
     problem, solution, _ = fit._live("Residuals")
     problem.need_memory("Residuals")
-    found = interval_rule(problem, "A quantile residual")(solution.point, problem.table.columns)
+    found = Tails(problem, "A quantile residual")(solution.point, problem.table.columns)
     return normal_scores(found, np.random.default_rng(whole_number(seed, "seed", 0)))
 
 
@@ -135,7 +146,7 @@ def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> Go
         )
     n = whole_number(n, "n", 1, resampling.MAX_REPLICATES)
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
-    rule, table = interval_rule(problem, purpose), resampling.unweighted(problem, purpose)
+    rule, table = Tails(problem, purpose), resampling.unweighted(problem, purpose)
     draw = resampling.model_draws(problem, solution.point, rng, purpose)
     observed = _distances(_uniform_tails(rule(solution.point, table.columns), rng)[None])[0]
 

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array, whole_number
+from mlefit._data.table import Table
 from mlefit._display.diagnostics import Fitted, Observed, draw_panel
-from mlefit._inference.checking import interval_rule, log_tails, normal_scores
-from mlefit._inference.row_rules import RowRule
-from mlefit._problem.problem import Problem
+from mlefit._inference.checking import Tails, normal_scores
 from mlefit._result.record import Record
 
 _MOST_ROWS = 5_000  # drawn by weight from larger or weighted data
@@ -74,10 +73,9 @@ def _observed(
     return Observed(starts, places, masses, located, residuals, bool((low < high).any()))
 
 
-def _average_cdf(problem: Problem, point: Array, rows: Array, grid: Array) -> Array:
-    rule = RowRule(problem, lambda values, y: {"tails": log_tails(problem.model, values, y)})
-    columns = problem.table.take(np.tile(rows, len(grid))).columns
-    logs = rule(point, columns, grid.repeat(len(rows)))["tails"][:, 0]
+def _average_cdf(tails: Tails, point: Array, table: Table, grid: Array) -> Array:
+    columns = table.take(np.tile(np.arange(len(table)), len(grid))).columns
+    logs = tails.at(point, columns, grid.repeat(len(table)))[:, 0]
     return np.exp(logs).reshape(len(grid), -1).mean(axis=1)
 
 
@@ -87,7 +85,7 @@ def panel(fit: Record, seed: int) -> Any:
     problem.need_memory("The panel of plots")
     model, table = problem.model, problem.table
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
-    rule = interval_rule(problem, "The panel of plots")
+    rule = Tails(problem, "The panel of plots")
     weights = table.row_weights
 
     count = int(min(max(table.n_observations, len(table)), _MOST_ROWS))
@@ -102,7 +100,7 @@ def panel(fit: Record, seed: int) -> Any:
 
     grid = _grid(np.r_[found["low"], found["high"]], bool(model.discrete))
     averaged = _evenly_by_weight(weights, min(count, _AVERAGED_ROWS), rng)
-    cdf = _average_cdf(problem, solution.point, averaged, grid)
+    cdf = _average_cdf(rule, solution.point, table.take(averaged), grid)
     return draw_panel(
         fit.model_name, observed, Fitted(model.response, bool(model.discrete), grid, cdf)
     )

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from mlefit._base import Array
@@ -15,6 +14,7 @@ from mlefit._inference.row_rules import RowRule, required_rule
 from mlefit._problem.problem import Problem
 from mlefit._solve.batch import Solutions, from_nearby, refit
 from mlefit._solve.solution import AT_BOUND, NOT_CONVERGED, NOT_SMOOTH
+from mlefit._trace.draws import sampler_key
 
 MAX_REPLICATES = 1_000_000
 MAX_SIMULATED_NUMBERS = 500_000_000
@@ -112,11 +112,11 @@ def model_draws(problem: Problem, point: Array, rng: np.random.Generator, purpos
     model, table = problem.model, unweighted(problem, purpose)
     sampler = required_rule(model, "sampler", purpose)
 
-    def sample(values: dict[str, Any], bits: Any) -> Mapping[str, Any]:
-        drawn = call_by_name(sampler, values, jax.random.wrap_key_data(bits, impl="threefry2x32"))
+    def sample(values: dict[str, Any], seed: Any) -> Mapping[str, Any]:
+        drawn = call_by_name(sampler, values, sampler_key(seed))
         return drawn if isinstance(drawn, Mapping) else {model.response: drawn}
 
-    rule = RowRule(problem, sample, np.zeros(2, dtype=np.uint32))
+    rule = RowRule(problem, sample, np.int64(0))
     for name, shape in rule.shapes.items():
         column = table.columns.get(name)
         wanted = None if column is None else column.shape[0 if model.joint else 1 :]
@@ -132,8 +132,7 @@ def model_draws(problem: Problem, point: Array, rng: np.random.Generator, purpos
         given = copies.columns
         if model.joint:
             given = {k: v.reshape(count, -1, *v.shape[1:]) for k, v in given.items()}
-        bits = rng.integers(2**32, size=(units, 2), dtype=np.uint32)
-        drawn = rule(point, given, bits)
+        drawn = rule(point, given, rng.integers(2**63, size=units))
         drawn = {name: values.reshape(copies.columns[name].shape) for name, values in drawn.items()}
         if any(np.isnan(values).any() for values in drawn.values()):
             raise ModelError(f"The sampler of {model.name} gives NaN at the estimates. Check it.")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlefit._backend.function import RowFunction
+from mlefit._backend.function import Columns, RowFunction
 from mlefit._base import Array
 from mlefit._declare.model import Model
 from mlefit._errors import ModelError
@@ -82,18 +82,16 @@ class RowRule:
         self.reads = jaxprs.flow(frozen.jaxpr, marks)(frozen.jaxpr.jaxpr.outvars[0]) - {_EXTRA}
         self._function = RowFunction.of(frozen, self.layout.pieces, columns, problem.model.joint)
 
-    def _rows(
-        self, columns: Mapping[str, Array], extra: Any
-    ) -> tuple[Array, dict[str, Array], int]:
+    def _rows(self, columns: Columns, extra: Any) -> tuple[Array, Columns, int]:
         count = next(iter(columns.values())).shape[0]
         extra = extra if np.ndim(extra) else np.broadcast_to(extra, count)
         return self.layout.fixed, {**columns, _EXTRA: extra}, count
 
-    def flat(self, points: Array, columns: Mapping[str, Array], extra: Any = 0.0) -> Array:
+    def flat(self, points: Array, columns: Columns, extra: Any = 0.0) -> Array:
         """The raveled results. `points` has a row for each row, or is one point for all."""
         return self._function.values(np.atleast_2d(points), *self._rows(columns, extra))
 
-    def slopes(self, point: Array, columns: Mapping[str, Array], extra: Any = 0.0) -> Array:
+    def slopes(self, point: Array, columns: Columns, extra: Any = 0.0) -> Array:
         """The raveled results' derivatives in the free coordinates."""
         found = self._function.slopes(point, *self._rows(columns, extra), np.eye(len(point)))
         return np.concatenate([slopes for _, slopes in found])
@@ -105,7 +103,5 @@ class RowRule:
             k: flat[:, places[k]].reshape(len(flat), *shape) for k, shape in self.shapes.items()
         }
 
-    def __call__(
-        self, points: Array, columns: Mapping[str, Array], extra: Any = 0.0
-    ) -> dict[str, Array]:
+    def __call__(self, points: Array, columns: Columns, extra: Any = 0.0) -> dict[str, Array]:
         return self.split(self.flat(points, columns, extra))

@@ -148,6 +148,21 @@ def reduction(op: str, array: Array, axes: Sequence[int], linear: bool) -> Array
     return holding(map(combined, lines.tolist()), shape)
 
 
+def position(beats: str, array: Array, axis: int) -> Array:
+    """The first place of the greatest or least entry, or of a NaN."""
+
+    def of_line(line: list[Node]) -> Node:
+        best, place = line[0], constant(0)
+        for k, node in enumerate(line[1:], 1):
+            wins = apply("or", apply(beats, node, best), apply("ne", node, node))
+            wins = apply("and", wins, apply("eq", best, best))
+            best, place = apply("where", wins, node, best), apply("where", wins, constant(k), place)
+        return place
+
+    moved = np.moveaxis(as_nodes(array), axis, -1)
+    return holding(map(of_line, moved.reshape(-1, moved.shape[-1]).tolist()), moved.shape[:-1])
+
+
 def cumulative(op: str, array: Array, axis: int, reverse: bool) -> Array:
     """Running totals or products."""
     moved = np.moveaxis(as_nodes(array), axis, -1)[..., :: -1 if reverse else 1]

@@ -28,7 +28,7 @@ Slopes = dict[int, Node]  # by direction, without the zeros
 
 _NONE: Slopes = {}
 _MOST_SLOPES = 25_000
-_STEPS = {"floor", "ceil", "sign", "round_away", "round_even", "stop"}
+_STEPS = {"floor", "ceil", "sign", "round_away", "round_even", "stop", "root"}
 _UNCHANGED = {"copy", "copy_p", "real", "optimization_barrier"}
 
 
@@ -109,8 +109,8 @@ def _replay(traced: Jaxpr, operands: Sequence[Node]) -> list[Node]:
 
     for equation in traced.eqns:
         inputs = [read(variable) for variable in equation.invars]
-        if equation.primitive.name == "jit":
-            results = _replay(equation.params["jaxpr"], inputs)
+        if equation.primitive.name in ("jit", "custom_jvp_call"):
+            results = _replay(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs)
         elif (rule := scalar_rule(equation)) is not None:
             results = [rule(*inputs)]
         else:

@@ -224,6 +224,8 @@ def substitute(
             new[node] = node
         elif node.op == "predictor":
             new[node] = make(node.op, operands, node.detail, node.kind, node.reads)
+        elif node.op == "root":
+            new[node] = make(node.op, operands, node.detail, node.kind)
         else:
             new[node] = apply(node.op, *operands, detail=node.detail)
     return [new[root] for root in roots]

@@ -34,6 +34,11 @@ def library_name(jaxpr: Jaxpr) -> str:
     return name if place.startswith(_LIBRARIES) else ""
 
 
+def is_ours(jaxpr: Jaxpr) -> bool:
+    """Whether the function that was traced is this package's."""
+    return inner(jaxpr).debug_info.func_src_info.partition(" at ")[2].startswith(_LIBRARIES[1])
+
+
 def called_by(equation: Equation) -> Iterator[Jaxpr]:
     """The programs that an operation runs."""
     for value in equation.params.values():

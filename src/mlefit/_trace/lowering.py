@@ -6,6 +6,7 @@ is still read, so that a constant index out of range is found in any function.
 
 import weakref
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,9 +14,10 @@ import numpy as np
 from jax.extend import core
 
 from mlefit._base import Array
-from mlefit._trace import arrays, jaxprs
+from mlefit._trace import arrays, jaxprs, roots
 from mlefit._trace.arrays import OutOfRange, as_nodes, each, holding, is_known
 from mlefit._trace.derivatives import Differentiator, scalar_rule
+from mlefit._trace.draws import LAWS, Draws
 from mlefit._trace.graph import (
     FREE,
     QUADRATURE,
@@ -70,7 +72,7 @@ def _numbers(array: Array) -> Array:
 
 class _Lowering:
     def __init__(self, linear: bool) -> None:
-        self.linear, self.spent = linear, 0
+        self.linear, self.spent, self.draws = linear, 0, Draws()
         self.calls: dict[Hashable, tuple[Jaxpr, list[Value]]] = {}
 
     def run(self, traced: Jaxpr, inputs: Sequence[Value], depth: int) -> list[Value]:
@@ -82,10 +84,12 @@ class _Lowering:
         def read(variable: Any) -> Value:
             return _known(variable.val) if jaxprs.is_literal(variable) else found.get(variable)
 
+        caller = jaxprs.library_name(traced)
         for equation in program.eqns:
             operands = [read(variable) for variable in equation.invars]
             try:
-                results = self._equation(equation, operands, depth)
+                drawn = self.draws.primitive(equation, operands, caller)
+                results = drawn or self._equation(equation, operands, depth)
             except Unsupported:
                 continue
             except OutOfRange as error:
@@ -124,6 +128,16 @@ class _Lowering:
         name = jaxprs.library_name(traced)
         if name == "gate":  # which serves reverse mode alone
             return operands[1:]
+        if name == "sampler_key":
+            return operands
+        known: Any = all(operand is not None for operand in operands) and operands
+        if name in LAWS and known:
+            (result,) = traced.out_avals
+            drawn = self.draws.of_law(LAWS[name], known[0], known[1:], result.shape)
+            return [each(lambda x: apply("convert", x, detail=result.dtype.kind), drawn)]
+        # A derivative of the function has its name too, but other results.
+        if name == "rising_root" and [a.dtype.kind for a in traced.out_avals] == [*"ffb"] and known:
+            return self._root(traced, known, depth)
         if name == "quadrature_nodes" and operands[0] is not None:
             values = tuple(operands[0].ravel().tolist())
             nodes = make("nodes", (), values, "f", QUADRATURE)
@@ -134,6 +148,19 @@ class _Lowering:
         if key not in self.calls:
             self.calls[key] = traced, self.run(traced, operands, depth)
         return self.calls[key][1]
+
+    def _root(self, traced: Jaxpr, operands: list[Array], depth: int) -> list[Value]:
+        """See `special._inversion`."""
+        *captured, _, low, high = operands
+        program, place = jaxprs.inner(traced), holding([roots.unknown()], ())
+        # What follows the gap is the loop, which a graph does without.
+        end = 1 + next(k for k, e in enumerate(program.eqns) if program.outvars[1] in e.outvars)
+        start = program.replace(eqns=program.eqns[:end], outvars=program.outvars[1:])
+        inputs = [*captured, place, low, high]
+        gap, discrete = self.run(core.ClosedJaxpr(start, traced.consts), inputs, depth)
+        if gap is None or discrete is None or {low.shape, high.shape} - {(), gap.shape}:
+            return []
+        return [each(partial(roots.root, discrete=bool(discrete)), gap, place, low, high)]
 
     def _branches(self, branches: Sequence[Jaxpr], operands: list[Value], depth: int) -> Any:
         which, *rest = operands
@@ -184,6 +211,8 @@ class _Lowering:
             if first.size > arrays.MOST_ENTRIES:
                 raise Unsupported("a long reduction")
             return [arrays.reduction(op, first, params["axes"], self.linear)]
+        if name in ("argmax", "argmin") and first.size <= arrays.MOST_ENTRIES:
+            return [arrays.position("gt" if name == "argmax" else "lt", first, *params["axes"])]
         if name in _CUMULATIVE and first.size:
             return [arrays.cumulative(_CUMULATIVE[name], first, params["axis"], params["reverse"])]
         if name == "dynamic_slice":

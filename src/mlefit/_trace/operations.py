@@ -12,6 +12,7 @@ import scipy
 from jax import lax
 
 from mlefit._base import Array
+from mlefit._trace import generators
 
 Function = Callable[..., Any]
 
@@ -84,6 +85,10 @@ def _round_away(x: Array) -> Array:
     return np.trunc(x + np.copysign(math.nextafter(0.5, 0), x))
 
 
+def _no_derivative(*_: Any) -> Array:
+    raise NotImplementedError("a random draw")
+
+
 _DTYPES = {"f": np.float64, "i": np.int64, "b": np.bool_}
 
 
@@ -138,6 +143,9 @@ OPERATIONS = {
     # A sum that the chain rule made, whose terms may be totalled over rows one by one.
     "plus": Operation(np.add, lax.add),
     "total": Operation(row_total, lambda a, b, unit: (a * b * unit).sum(axis=-1, keepdims=True)),
+    "subkey": Operation(generators.subkey, _no_derivative),
+    "uniform": Operation(generators.uniform, _no_derivative, "f"),
+    "draw": Operation(generators.draw, _no_derivative, "f"),
     # Quadrature nodes lie along an axis of their own, in front of the points and the rows.
     "node_sum": Operation(lambda x: x.sum(axis=0), lambda x: x.sum(axis=0)),
     "node_min": Operation(lambda x: x.min(axis=0), lambda x: x.min(axis=0)),

@@ -77,7 +77,13 @@ def _is_users(equation: Equation) -> bool:
 
 
 def _may_be_stale(traced: Jaxpr) -> bool:
-    return any(e.primitive.name in _CONTROL_FLOW or _is_users(e) for e in jaxprs.equations(traced))
+    return any(_is_users(e) or _may_hide_users(e) for e in jaxprs.equations(traced))
+
+
+def _may_hide_users(equation: Equation) -> bool:
+    """JAX wraps the body of a loop or branch in functions of its own."""
+    bodies = jaxprs.called_by(equation) if equation.primitive.name in _CONTROL_FLOW else ()
+    return not all(map(jaxprs.is_ours, bodies))
 
 
 def _has_users_rule(equation: Equation) -> bool:

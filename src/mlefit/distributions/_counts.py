@@ -37,7 +37,8 @@ def _poisson_tails(y: Real, mu: Real) -> Tails:
     return within(y >= 0, below), jnp.where(y >= 0, above, 0.0)
 
 
-def _draw_poisson(key: jax.Array, mu: Real) -> jax.Array:
+@jax.jit  # which lets `_trace` know it by name
+def draw_poisson(key: jax.Array, mu: Real) -> jax.Array:
     """Inversion for small means, and Hörmann's transformed rejection for large ones.
 
     JAX's sampler works in float32, which distorts large counts.
@@ -67,7 +68,7 @@ poisson = poisson.replace(
     support=is_count,
     support_description=_COUNTS,
     start=lambda y, weights: {"mu": average(y, weights) or 0.5 / weights.sum()},
-    sampler=_draw_poisson,
+    sampler=draw_poisson,
     log_cdf=lambda y, mu: _poisson_tails(y, mu)[0],
     log_survival=lambda y, mu: _poisson_tails(y, mu)[1],
     quantile=lambda probability, mu: invert(
@@ -119,7 +120,7 @@ def _negative_binomial_tails(y: Real, mu: Real, dispersion: Real) -> Tails:
 def _draw_negative_binomial(key: jax.Array, mu: Real, dispersion: Real) -> jax.Array:
     first, second = jax.random.split(key)
     size = 1 / jnp.maximum(dispersion, _POISSON_DISPERSION)
-    return _draw_poisson(second, mu * jax.random.gamma(first, size) / size)
+    return draw_poisson(second, mu * jax.random.gamma(first, size) / size)
 
 
 negative_binomial = negative_binomial.replace(

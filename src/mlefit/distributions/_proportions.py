@@ -125,7 +125,8 @@ def _binomial_tails(y: Real, trials: Real, logit: jax.Array) -> Tails:
     return _between_ends(y, trials, (below, above))
 
 
-def _draw_binomial(key: jax.Array, trials: Real, p: Real) -> jax.Array:
+@jax.jit  # which lets `_trace` know it by name
+def draw_binomial(key: jax.Array, trials: Real, p: Real) -> jax.Array:
     return jax.random.binomial(key, as_float(trials), as_float(p), dtype=jnp.float64)
 
 
@@ -135,7 +136,7 @@ binomial = binomial.replace(
     support=_is_successes,
     support_description=_SUCCESSES,
     start=lambda y, trials, weights: {"p": _success_rate(y, trials, weights)},
-    sampler=_draw_binomial,
+    sampler=draw_binomial,
     log_cdf=lambda y, trials, p, _exact=None: _binomial_tails(y, trials, _logit(p, _exact))[0],
     log_survival=lambda y, trials, p, _exact=None: _binomial_tails(y, trials, _logit(p, _exact))[1],
     quantile=lambda probability, trials, p: invert(
@@ -196,7 +197,7 @@ def _beta_binomial_tails(y: Real, trials: Real, p: Real, dispersion: Real) -> Ta
 def _draw_beta_binomial(key: jax.Array, trials: Real, p: Real, dispersion: Real) -> jax.Array:
     first, second = jax.random.split(key)
     total = 1 / jnp.maximum(dispersion, _BINOMIAL_DISPERSION)
-    return _draw_binomial(second, trials, jax.random.beta(first, p * total, (1 - p) * total))
+    return draw_binomial(second, trials, jax.random.beta(first, p * total, (1 - p) * total))
 
 
 beta_binomial = beta_binomial.replace(

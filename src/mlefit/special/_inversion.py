@@ -28,18 +28,17 @@ def _bisect(gap: Callable[[jax.Array], jax.Array], low: Real, high: Real) -> jax
     def value(rank: jax.Array) -> jax.Array:
         return jax.lax.bitcast_convert_type(_flip_negatives(rank), jnp.float64)
 
-    def halve(_: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+    def halve(state: tuple[Any, Any, Any], _: None) -> tuple[Any, None]:
         below, above, known = state
         middle = (below >> 1) + (above >> 1) + ((below | above) & 1)
         found = gap(value(middle))
         # A hand-written CDF is often NaN below zero, outside its support.
         reached = jnp.where(jnp.isnan(found), value(middle) > 0, found >= 0)
         known = jnp.where(reached, ~jnp.isnan(found), known)
-        return jnp.where(reached, below, middle), jnp.where(reached, middle, above), known
+        return (jnp.where(reached, below, middle), jnp.where(reached, middle, above), known), None
 
-    ends = jnp.clip(jnp.stack([as_float(low), as_float(high)]), -_LARGEST, _LARGEST)
-    below, above = _flip_negatives(jax.lax.bitcast_convert_type(ends, jnp.int64))
-    _, above, known = jax.lax.fori_loop(0, 64, halve, (below, above, np.True_))
+    below, above = _flip_negatives(jax.lax.bitcast_convert_type(jnp.stack([low, high]), jnp.int64))
+    (_, above, known), _ = jax.lax.scan(halve, (below, above, np.True_), length=64)
     return jnp.where(known, value(above), jnp.nan)
 
 
@@ -55,18 +54,26 @@ def invert(
     inside = (probability > 0) & (probability < 1)
     level = jnp.where(inside, probability, 0.5)
 
+    @jax.jit  # to be traced once for its three uses
     def gap(y: jax.Array) -> jax.Array:
         below, above = tails(jnp.floor(y) if discrete else y)
-        return jnp.where(level < 0.5, below - jnp.log(level), jnp.log1p(-level) - above)
+        found = jnp.where(level < 0.5, below - jnp.log(level), jnp.log1p(-level) - above)
+        return jax.lax.stop_gradient(found) + _ROUNDING if discrete else found
 
-    low, high = jax.lax.stop_gradient((as_float(low), as_float(high)))
-    if discrete:
-        step = _bisect(lambda y: jax.lax.stop_gradient(gap(y)) + _ROUNDING, low, high)
-        root = jnp.floor(step) + 0.0
-    else:
+    @jax.jit
+    def rising_root(probe: jax.Array, low: jax.Array, high: jax.Array) -> tuple[Any, ...]:
+        """The root, and what `_trace` reads to find it with no compilation: the gap at `probe`."""
+        found = gap(probe)
+        if discrete:
+            return jnp.floor(_bisect(gap, low, high)) + 0.0, found, True
         root = jax.lax.custom_root(
             gap, level, lambda f, _: _bisect(f, low, high), lambda slope, y: y / slope(1.0)
         )
+        return root, found, False
+
+    low, high = jax.lax.stop_gradient((as_float(low), as_float(high)))
+    ends = (jnp.clip(end, -_LARGEST, _LARGEST) for end in (low, high))
+    root = rising_root(np.float64(1), *ends)[0]
     edge = jnp.where(probability == 0, low, jnp.where(probability == 1, high, jnp.nan))
     return jnp.where(inside, root, edge)
 
