@@ -137,3 +137,14 @@ def test_quantiles_that_need_a_search(family, probability, uncompiled):
         slopes = np.transpose([quantiles(values + h) - quantiles(values - h) for h in moves]) / 2e-6
         errors = np.sqrt((slopes @ fit.covariance * slopes).sum(axis=1))
         np.testing.assert_allclose(found.standard_errors["quantile"], errors, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["erf", "erfc", "erf_inv", "tanh", "asin", "atanh", "atan2"])
+def test_slopes_that_jax_writes_with_helpers_of_its_own(name, uncompiled):
+    def function(mu):
+        return getattr(jax.lax, name)(*[mu, 0.7][: 1 + (name == "atan2")])
+
+    fit = ml.fit(ready.normal, np.array([0.1, 0.3, 0.8]))
+    expected = abs(jax.grad(function)(0.4)) * fit.standard_errors["mu"]
+    found = fit.predict(function=function).standard_errors["prediction"]
+    np.testing.assert_allclose(found, expected, rtol=1e-6)

@@ -4,8 +4,9 @@ Asking JAX once for each operation, and not once for each density, takes the tim
 fit. A derivative that is zero by the graph's form is `ZERO`, and costs nothing.
 """
 
-from collections.abc import Sequence
-from functools import cache
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from mlefit._trace.graph import (
     apply,
     constant,
 )
-from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr, is_literal
+from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr, is_literal, library_name
 from mlefit._trace.operations import OPERATIONS, dtype_of
 
 Slopes = dict[int, Node]  # by direction, without the zeros
@@ -32,6 +33,21 @@ _STEPS = {"floor", "ceil", "sign", "round_away", "round_even", "stop", "root"}
 _UNCHANGED = {"copy", "copy_p", "real", "optimization_barrier"}
 
 
+def _hypot(x: Node, y: Node) -> list[Node]:
+    length = apply("sqrt", apply("add", apply("mul", x, x), apply("mul", y, y)))
+    return [length, apply("div", x, length), apply("div", y, length)]
+
+
+# From JAX 0.12 some derivatives call these, which go to great lengths for their last digit.
+_PLAIN_FORMS: dict[str, Callable[..., list[Node]]] = {
+    "exp_neg_sq": lambda x: [apply("exp", apply("neg", apply("mul", x, x)))],
+    "erf_inv_jvp_scale": lambda _, y: [
+        apply("mul", constant(math.sqrt(math.pi) / 2), apply("exp", apply("mul", y, y)))
+    ],
+    "hypot": _hypot,
+}
+
+
 def scalar_rule(equation: Equation) -> Any:
     """A function from nodes to a node that does what an elementwise primitive does, or None."""
     name, params = equation.primitive.name, equation.params
@@ -40,6 +56,12 @@ def scalar_rule(equation: Equation) -> Any:
         return lambda x: x
     if name == "select_n":
         return _select
+    if name == "one_minus_square":
+        return lambda x: apply("mul", apply("sub", ONE, x), apply("add", ONE, x))
+    if name == "polynomial":  # JAX's, whose coefficients are operands
+        return lambda x, *terms: reduce(
+            lambda total, term: apply("add", apply("mul", total, x), term), terms[::-1]
+        )
     if name == "clamp":
         return lambda low, x, high: apply("min", apply("max", x, low), high)
     if name == "pow":
@@ -109,8 +131,12 @@ def _replay(traced: Jaxpr, operands: Sequence[Node]) -> list[Node]:
 
     for equation in traced.eqns:
         inputs = [read(variable) for variable in equation.invars]
-        if equation.primitive.name in ("jit", "custom_jvp_call"):
-            results = _replay(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs)
+        if equation.primitive.name == "jit":
+            results = _replay(equation.params["jaxpr"], inputs)
+        elif equation.primitive.name == "custom_jvp_call" and (
+            plain := _PLAIN_FORMS.get(library_name(equation.params["call_jaxpr"]).strip("_"))
+        ):
+            results = plain(*inputs)
         elif (rule := scalar_rule(equation)) is not None:
             results = [rule(*inputs)]
         else:
