@@ -1,5 +1,6 @@
 """Vector functions of the parameters alone, with their derivatives, at a batch of points."""
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
@@ -148,12 +149,21 @@ class ParameterMap:
         self.graph = GraphMap(nodes, sum(piece.size for piece in pieces))
         whole = all(result is not None for result in results)
         self._in_numpy = {"values", "jacobian", "curvature"} if whole else set()
+        self._kept: Array | None = None  # the results that are wanted, if not all
 
-    def traced(self, point: Any, fixed: Any) -> jax.Array:
+    def only(self, index: int) -> "ParameterMap":
+        """The map of one result, whose derivatives cost nothing for the others."""
+        alone = copy.copy(self)
+        alone.graph = GraphMap(self.graph.nodes[index : index + 1], self.graph.size)
+        alone._in_numpy, alone._kept = set(self._in_numpy), np.array([index])
+        return alone
+
+    def traced(self, point: Any, fixed: Any, kept: Any = None) -> jax.Array:
         """`values` of one point, for tracing."""
         values = traced_values(self.pieces, point, fixed)
         results = values if self.function is None else self.function(*values)
-        return jnp.concatenate([result.ravel() for result in results])
+        flat = jnp.concatenate([result.ravel() for result in results])
+        return flat if kept is None else flat[kept]
 
     def _run(self, name: str, of_one: Callable[..., Any], points: Array, *rest: Array) -> Array:
         if name in self._in_numpy:
@@ -164,7 +174,8 @@ class ParameterMap:
         key: Hashable = name, *(piece.key(by_text=True) for piece in self.pieces)
         compiled = remembered((key, self.function and self.function.key), lambda: jit(of_one))
         fixed, *weights = rest
-        return np.array([compiled(point, fixed, *own) for point, *own in zip(points, *weights)])
+        each = zip(points, *weights)
+        return np.array([compiled(point, fixed, self._kept, *own) for point, *own in each])
 
     def values(self, points: Array, fixed: Array) -> Array:
         return self._run("values", self.traced, points, fixed)
@@ -173,7 +184,7 @@ class ParameterMap:
         return self._run("jacobian", jax.jacfwd(self.traced), points, fixed)
 
     def curvature(self, points: Array, fixed: Array, weights: Array) -> Array:
-        def total(point: Any, fixed: Any, weights: Any) -> jax.Array:
-            return jnp.where(weights != 0, weights * self.traced(point, fixed), 0).sum()
+        def total(point: Any, fixed: Any, kept: Any, weights: Any) -> jax.Array:
+            return jnp.where(weights != 0, weights * self.traced(point, fixed, kept), 0).sum()
 
         return self._run("curvature", jax.jacfwd(jax.jacfwd(total)), points, fixed, weights)

@@ -6,8 +6,8 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._errors import ModelError
+from mlefit._inference.courses import Ray
 from mlefit._inference.quantities import Pinning
-from mlefit._inference.rays import Ray
 from mlefit._result.record import Record
 from mlefit._result.wald import normal_quantile, row_lengths, t_quantile
 from mlefit._solve.solution import NOT_SMOOTH

@@ -12,9 +12,9 @@ from mlefit._display import plots
 from mlefit._display.report import Displayed, Report, to_error
 from mlefit._errors import ModelError
 from mlefit._inference.calibration import region_roots
+from mlefit._inference.courses import Ray
 from mlefit._inference.profiling import MAX_POINTS, ends_of, profiling
 from mlefit._inference.quantities import Pinning, Quantities
-from mlefit._inference.rays import Ray
 from mlefit._result.record import Record
 from mlefit._result.wald import normal_quantile
 
@@ -79,7 +79,7 @@ def profile_regions(
         moves = directions * free_slope(pinning.center[0], pinning.low[0], pinning.high[0])
         for level in levels:
             roots = region_roots(fit, pair, moves, level)
-            rays = [Ray(0, direction, root, root) for direction, root in zip(directions, roots)]
+            rays = [Ray(pinning, 0, direction, root) for direction, root in zip(directions, roots)]
             outlines[level] = read_only(ends_of(pinning, rays, [" and ".join(names)], outcome))
             if any(ray.status != "crossed" for ray in rays):
                 outcome.notes += (f"The {100 * level:g}% region reaches a bound, or is open.",)

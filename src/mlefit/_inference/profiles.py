@@ -11,10 +11,11 @@ from mlefit._display import plots
 from mlefit._display.report import Displayed, Report
 from mlefit._errors import ModelError
 from mlefit._inference.calibration import no_robust_error
+from mlefit._inference.courses import Ray
 from mlefit._inference.intervals import interval_table
 from mlefit._inference.profiling import MAX_POINTS, both_sides, ends_of, profiling, status_of
 from mlefit._inference.quantities import Pinning, Quantities
-from mlefit._inference.rays import Ray, falls_of, natural
+from mlefit._inference.rays import falls_of
 from mlefit._result.record import Record
 
 _LEVELLED = 0.02  # a fall that looks like none in a plot
@@ -114,13 +115,13 @@ def _grid(pinning: Pinning, rays: list[Ray], ends: Array, points: int) -> Array:
     for side in np.flatnonzero(np.isinf(ends)):
         other, other_end = rays[1 - side], ends[1 - side]
         if np.isinf(other_end):
-            span[side] = natural(pinning, rays[side], 8)[0]
+            span[side] = rays[side].natural(8)[0]
         else:
             level = max(step.t for step in other.path if step.fall < _LEVELLED)
-            anchor = natural(pinning, other, level)[0]
+            anchor = other.natural(level)[0]
             span[side] = anchor + 2 * (anchor - other_end)
     width, outward = span[1] - span[0], np.array([-1, 1])
-    margins = np.fmin(0.15 * width, 0.3 * np.abs(ends - natural(pinning, rays[0], 0)))
+    margins = np.fmin(0.15 * width, 0.3 * np.abs(ends - rays[0].natural(0)))
     span += margins * outward * [ray.status == "crossed" for ray in rays]
     # A margin stops short of the quantity's bounds, where there may be no likelihood.
     gaps = np.array([low, high]) - ends

@@ -11,10 +11,10 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._errors import ModelError, listing, warn
 from mlefit._inference.calibration import allow_for_flattening, interval_roots, no_robust_error
+from mlefit._inference.courses import FunctionRay, Ray
 from mlefit._inference.intervals import Intervals
 from mlefit._inference.quantities import Pinning, Quantities
-from mlefit._inference.rays import HigherMaximum, Ray, follow, natural
-from mlefit._inference.tracks import follow_functions
+from mlefit._inference.rays import HigherMaximum, follow
 from mlefit._progress import progress_bar
 from mlefit._result.record import Record
 
@@ -65,7 +65,7 @@ def ends_of(pinning: Pinning, rays: list[Ray], labels: Sequence[str], outcome: O
     """The rays' ends on the natural scale: a bound, or an infinity, where one is open."""
     if pinning.robust:
         allow_for_flattening(pinning, rays)
-    (follow_functions if pinning.derived else follow)(pinning, rays)
+    follow(pinning, rays)
     if doubtful := dict.fromkeys(labels[ray.item] for ray in rays if not ray.settled):
         outcome.caution(
             f"A refit did not converge while profiling {listing(doubtful)}, so the limits may be "
@@ -74,16 +74,17 @@ def ends_of(pinning: Pinning, rays: list[Ray], labels: Sequence[str], outcome: O
 
     def end(ray: Ray) -> Array:
         if ray.status == "open":
-            return natural(pinning, ray, math.inf)
-        return natural(pinning, ray, 0) if ray.end is None else ray.end
+            return ray.natural(math.inf)
+        return ray.natural(0) if ray.end is None else ray.end
 
     return np.array([end(ray) for ray in rays])
 
 
 def both_sides(pinning: Pinning, roots: Iterable[float]) -> list[Ray]:
     """A ray downward and a ray upward for each quantity."""
+    kind = FunctionRay if pinning.derived else Ray
     return [
-        Ray(item, sign * error, root, root)
+        kind(pinning, item, sign * error, root)
         for item, (error, root) in enumerate(zip(pinning.errors, roots))
         for sign in (-1, 1)
     ]

@@ -1,7 +1,7 @@
 """Quantities that can be profiled, and the maximum of the likelihood when they are pinned."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -69,12 +69,13 @@ class Pinning:
         self.center = to_free(quantities.values[groups], self.low, self.high)
         self.center = np.where(np.isinf(self.center), 36 * np.sign(self.center), self.center)
         self.center = np.where(self.penalized, self.center, point[self.coordinates])
-        self.gradients = np.eye(len(point))[self.coordinates]
-        if self.penalized.any():
-            self._map = ParameterMap(self.layout.pieces, quantities.function)
-        for at in map(tuple, np.argwhere(self.penalized)):
-            slope = free_slope(self.center[at], self.low[at], self.high[at])
-            self.gradients[at] = self.evaluate(point, groups[at])[1] / slope
+        self.gradients = 1.0 * (self.coordinates[:, :, None] == np.arange(len(point)))
+        if len(indexes := groups[self.penalized]):
+            whole = ParameterMap(self.layout.pieces, quantities.function)
+            self._maps = {index: whole.only(index) for index in indexes.tolist()}
+            slopes = free_slope(self.center, self.low, self.high)[self.penalized, None]
+            _, gradients = self.evaluate(np.tile(point, (len(indexes), 1)), indexes, 1)
+            self.gradients[self.penalized] = gradients / slopes
         self.roots = self.gradients @ basis
 
         # A quantity that leans on a held coordinate has no error of its own to set a first step.
@@ -82,7 +83,7 @@ class Pinning:
         reach = np.where(self.layout.logarithmic, 1, 0.1 * np.abs(point) + 1e-6) * held
         if (units := self.solution.units) is not None:
             reach = np.where(held & (units > 0), units, reach)
-        self._moves = np.c_[basis, np.diag(reach)]
+        self._moves = np.c_[basis, np.diag(reach)[:, held]]
         self.errors = row_lengths(self.gradients @ self._moves)
         if self.derived:  # only the sign matters, and a function that has levelled off needs one
             self.errors = np.where(self.errors > 0, np.maximum(self.errors, 1e-100), 1.0)
@@ -98,35 +99,44 @@ class Pinning:
         self.inland = point if self.solution.inland is None else self.solution.inland
         self.stranded = self.inland != point
         self.units = row_lengths(basis) + reach
-        self.spread = self._moves @ self._moves.T
+
+    def lean(self, gradients: Array) -> Array:
+        """The cheapest moves that raise quantities with these gradients: the covariance's."""
+        return gradients @ self._moves @ self._moves.T
 
     def tangents(self, items: Array, directions: Array) -> Array:
         """The move in the coordinates that changes each group by `directions` at least cost."""
-        lean = self.gradients[items] @ self.spread
+        lean = self.lean(self.gradients[items])
         scale = self.errors[items]
         gram = lean @ self.gradients[items].mT / scale[:, :, None] / scale[:, None, :]
         weights = np.linalg.pinv(np.nan_to_num(gram)) @ (directions / scale)[:, :, None]
         return (weights / scale[:, :, None] * lean).sum(axis=1)
 
-    def evaluate(self, point: Array, index: int) -> tuple[float, Array, Array]:
-        """A quantity with its gradient and Hessian."""
-        given = point[None], self.layout.fixed
-        values, jacobian = self._map.values(*given), self._map.jacobian(*given)
-        hessian = self._map.curvature(*given, 1.0 * (np.arange(values.shape[1]) == index)[None])
-        return values[0, index], jacobian[0, index], hessian[0]
+    def evaluate(self, points: Array, indexes: Array, order: int) -> list[Array]:
+        """A quantity at each point, and its derivatives up to `order`."""
+        found = [np.empty((len(points), *[points.shape[1]] * k)) for k in range(order + 1)]
+        for index in set(indexes.tolist()):
+            at, alone = indexes == index, self._maps[index]
+            given = points[at], self.layout.fixed
+            found[0][at] = alone.values(*given)[:, 0]
+            if order > 0:
+                found[1][at] = alone.jacobian(*given)[:, 0]
+            if order > 1:
+                found[2][at] = alone.curvature(*given, np.ones((len(given[0]), 1)))
+        return found
 
-    def _linear_change(self, point: Array, item: int) -> float:
-        """A function's change over one standard error, or over less if it bends sooner."""
-        _, gradient, hessian = self.evaluate(point, self.groups[item, 0])
-        slope = row_lengths(gradient @ self._moves)
-        step = self.spread @ (gradient / slope)
-        return float(slope * np.fmin(1, slope / abs(step @ hessian @ step)))
+    def _linear_changes(self, points: Array, items: Array) -> Array:
+        """Functions' changes over one standard error, or over less if they bend sooner."""
+        _, gradients, hessians = self.evaluate(points, self.groups[items, 0], 2)
+        slopes = row_lengths(gradients @ self._moves)[:, None]
+        steps = self.lean(gradients / slopes)[:, None]
+        return slopes * np.fmin(1, slopes / np.abs(steps @ hessians @ steps.mT)[:, 0])
 
     def _scales(self, items: Array, targets: Array, guesses: Array) -> Array:
         """The quantities' natural units near their targets, in which a miss is penalised."""
         ends = self.low[items], self.high[items]
         if self.derived:
-            scales = np.array([[self._linear_change(*job)] for job in zip(guesses, items)])
+            scales = self._linear_changes(guesses, items)
         else:
             travelled = np.where(self.bounded[items], 0, np.abs(targets - self.center[items]))
             scales = np.maximum(self.errors[items], travelled / 4) * free_slope(targets, *ends)
@@ -143,7 +153,8 @@ class Pinning:
             if not (loose := paid > _MOST_PAID).any():
                 break
             scales = scales * np.where(loose, np.sqrt(_MOST_PAID / 10 / paid).clip(0.01, 0.1), 1)
-            pinned = self._climb(items, targets, scales, guesses)
+            at = np.flatnonzero(loose)
+            pinned[at] = self._climb(items[at], targets[at], scales[at], [g[at] for g in guesses])
         return pinned
 
     def _climb(
@@ -156,7 +167,10 @@ class Pinning:
         held, jobs = ~np.isnan(pins), np.arange(len(items))
         starts = np.where(held, pins, guesses)
         landscape = _Penalized(self, items, targets, scales)
-        best = np.argmax([landscape.values(start, jobs) for start in starts], axis=0)
+        best = np.zeros(len(jobs), dtype=int)
+        if len(starts) > 1:
+            heights = landscape.values(np.concatenate(starts), np.tile(jobs, len(starts)))
+            best = heights.reshape(len(starts), -1).argmax(axis=0)
         peaks = ascend(landscape, starts[best, jobs], jobs, held, _ITERATIONS, tolerance=1e-6)
         if self.stranded.any():
             # A coordinate that has run off to an edge has no slope to come back by when needed.
@@ -195,6 +209,13 @@ class Pinned:
     stuck: Array  # short of the target, at the end of a quantity's range
     settled: Array  # whether the climb converged
 
+    def __getitem__(self, index: Any) -> "Pinned":
+        return Pinned(*(getattr(self, field.name)[index] for field in fields(self)))
+
+    def __setitem__(self, index: Any, other: "Pinned") -> None:
+        for field in fields(self):
+            getattr(self, field.name)[index] = getattr(other, field.name)
+
 
 class _Penalized:
     """The log-likelihood less a penalty for missing targets. `sets` says which job's."""
@@ -205,18 +226,20 @@ class _Penalized:
         self.targets = from_free(targets, pinning.low[items], pinning.high[items])
         self.scales = scales
 
-    def _terms(self, points: Array, jobs: Array) -> Any:
-        for row, column in np.argwhere(self.penalized[jobs]):
-            at = jobs[row], column
-            value, gradient, hessian = self.pinning.evaluate(points[row], self.groups[at])
-            scale = self.scales[at]
-            yield row, column, (value - self.targets[at]) / scale, gradient / scale, hessian / scale
+    def _terms(self, points: Array, jobs: Array, order: int) -> Iterator[tuple[Any, ...]]:
+        """For each place in a group: the rows that penalise it, its miss, and the miss's slopes."""
+        for column in np.flatnonzero(self.penalized.any(axis=0)):
+            rows = np.flatnonzero(self.penalized[jobs, column])
+            at = jobs[rows], column
+            value, *slopes = self.pinning.evaluate(points[rows], self.groups[at], order)
+            parts = value - self.targets[at], *slopes
+            yield rows, column, *((part.T / self.scales[at]).T for part in parts)
 
     def misses(self, points: Array, jobs: Array) -> tuple[Array, Array]:
         """The quantities' values, and how far they are from their targets in their own scales."""
         misses = np.zeros((len(jobs), self.groups.shape[1]))
-        for row, column, miss, _, _ in self._terms(points, jobs):
-            misses[row, column] = miss
+        for rows, column, miss in self._terms(points, jobs, 0):
+            misses[rows, column] = miss
         return self.targets[jobs] + misses * self.scales[jobs], misses
 
     def values(self, points: Array, sets: Array | None = None) -> Array:
@@ -226,18 +249,24 @@ class _Penalized:
         return np.where(np.isnan(values), -np.inf, values)
 
     def gradients(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
-        return self.derivatives(points, sets)[:2]
+        jobs = np.zeros(len(points), dtype=int) if sets is None else sets
+        value, gradient = self.problem.gradients(points)
+        for rows, _, miss, slope in self._terms(points, jobs, 1):
+            value[rows] -= _STIFFNESS / 2 * miss**2
+            gradient[rows] -= _STIFFNESS * miss[:, None] * slope
+        return np.where(np.isnan(value), -np.inf, value), gradient
 
     def derivatives(
         self, points: Array, sets: Array | None = None, basis: Array | None = None
     ) -> Derivatives:
         jobs = np.zeros(len(points), dtype=int) if sets is None else sets
         found = self.problem.derivatives(points, None, basis)
-        for row, _, miss, gradient, hessian in self._terms(points, jobs):
+        for rows, _, miss, slope, bend in self._terms(points, jobs, 2):
+            slope = slope[:, None]
             if basis is not None:
-                gradient, hessian = gradient @ basis[row], basis[row].T @ hessian @ basis[row]
-            found.value[row] -= _STIFFNESS / 2 * miss**2
-            found.gradient[row] -= _STIFFNESS * miss * gradient
-            found.hessian[row] -= _STIFFNESS * (np.outer(gradient, gradient) + miss * hessian)
+                slope, bend = slope @ basis[rows], basis[rows].mT @ bend @ basis[rows]
+            found.value[rows] -= _STIFFNESS / 2 * miss**2
+            found.gradient[rows] -= _STIFFNESS * miss[:, None] * slope[:, 0]
+            found.hessian[rows] -= _STIFFNESS * (slope.mT * slope + miss[:, None, None] * bend)
         found.value[np.isnan(found.value)] = -np.inf
         return found
