@@ -108,3 +108,31 @@ def test_bad_requests(fit):
     ]:
         with pytest.raises((ml.ModelError, ml.DataError), match=message):
             run()
+
+
+@pytest.mark.parametrize("origin", [0.0, 1e6])  # the latter makes the covariance's terms cancel
+@pytest.mark.parametrize("form", ["formula", "index"])
+def test_many_levels_give_the_links_own_interval(form, origin):
+    rng = np.random.default_rng(3)
+    level, x = np.arange(1500) % 60, rng.normal(size=1500)
+    y = rng.poisson(np.exp(1.5 + 0.2 * x + 0.3 * np.sin(level)))
+    if form == "formula":
+        data = {"y": y, "x": x + origin, "level": level.astype(str)}
+        found = ml.fit(ml.regression(ml.distributions.poisson, mu="x + level"), data).predict()
+    else:
+
+        def mean(x, level, slope, effect):
+            return {"mu": jnp.exp(slope * x + effect[level])}
+
+        @ml.model(slope=ml.real(), effect=ml.real(60))
+        def counts(y, x, level, slope, effect):
+            return ml.distributions.poisson(y, **mean(x, level, slope, effect))
+
+        start = {"slope": 0.0, "effect": np.ones(60)}
+        fit = ml.fit(counts, {"y": y, "x": x + origin, "level": level}, start=start)
+        found = fit.predict(function=mean)
+    mu, design = found.estimates["mu"], np.c_[x, np.eye(60)[level]]
+    errors = np.sqrt((design @ np.linalg.inv(design.T * mu @ design) * design).sum(axis=1))
+    np.testing.assert_allclose(design.T @ (y - mu), 0, atol=1e-4)
+    np.testing.assert_allclose(found.standard_errors["mu"], mu * errors, rtol=1e-6)
+    np.testing.assert_allclose(found.high["mu"], mu * np.exp(1.959963985 * errors), rtol=1e-6)

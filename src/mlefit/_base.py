@@ -64,6 +64,16 @@ def jit(function: Callable[..., Any], hot: bool = False) -> Callable[..., Any]:
     return jax.jit(function, compiler_options=options)
 
 
+def row_lengths(matrix: Array) -> Array:
+    """Euclidean lengths along the last axis, safe from overflow and underflow."""
+    if np.size(matrix) > 256 and matrix.ndim > 1:  # `hypot` is ten times as slow
+        lengths = np.sqrt(np.einsum("...k,...k->...", matrix, matrix))
+        if (unsafe := ~((lengths > 1e-140) & (lengths < np.inf))).any():
+            lengths[unsafe] = np.hypot.reduce(matrix[unsafe], axis=-1, initial=0.0)
+        return lengths
+    return np.hypot.reduce(matrix, axis=-1, initial=0.0)
+
+
 def read_only(array: Array) -> Array:
     """The same array, which no one can now change."""
     array.flags.writeable = False

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlefit._backend.maps import ParameterMap
 from mlefit._base import Array, Value, double_precision, read_only, whole_number
-from mlefit._declare.constraints import from_free, real
+from mlefit._declare.constraints import real
 from mlefit._display.report import (
     Displayed,
     Report,
@@ -22,6 +22,7 @@ from mlefit._display.report import (
 )
 from mlefit._errors import ModelError, listing, suggestion, warn
 from mlefit._inference.calibration import interval_roots
+from mlefit._inference.delta import Delta, Jacobian
 from mlefit._inference.intervals import remark
 from mlefit._inference.profiles import Profile, profile_curve
 from mlefit._inference.profiling import profile_limits
@@ -30,12 +31,9 @@ from mlefit._problem.density import explained
 from mlefit._problem.entries import Entries
 from mlefit._result.record import Record
 from mlefit._result.wald import row_lengths, wald_interval
-from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH
 from mlefit._trace.fingerprint import fingerprint
 from mlefit._trace.parameters import Piece
 from mlefit._trace.reuse import freeze
-
-PROBE = 3  # standard errors out, to tell a constant from a step or a function that has levelled off
 
 
 def entry_labels(name: str, shape: tuple[int, ...]) -> list[str]:
@@ -103,33 +101,6 @@ class Formula:
         )
 
 
-def _tainted(fit: Record) -> Array:
-    return fit._involved_in(AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH)
-
-
-def differs(found: Array, values: Array) -> Array:
-    """Where two results differ by more than rounding."""
-    return ~np.isclose(found, values, rtol=1e-12, atol=0)
-
-
-def _varies(fit: Record, formula: Formula, values: Array) -> Array:
-    """Which quantities change with the parameters, though their slope may be zero."""
-    ordinary = from_free(np.full(len(fit._values), 0.1), fit._entries.low, fit._entries.high)
-    moves = PROBE * np.r_[fit._root.T, -fit._root.T]
-    probes = [np.where(_tainted(fit), ordinary, fit._values), *(fit._values + moves)]
-    return np.asarray(differs(formula.each(np.array(probes)), values).any(axis=0))
-
-
-def undetermined(fit: Record, depends: Array, errors: Array, changes: Array) -> Array:
-    """Which quantities the fit's problems leave without an error.
-
-    `depends` says which entries each one depends on. `changes` holds how much it differs at each
-    of the other points that fit equally well.
-    """
-    steady: Any = (np.abs(changes) <= 1e-2 * errors).all(axis=0)
-    return depends[:, _tainted(fit)].any(axis=1) | ~steady
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Derived(Displayed):
     """A function of the estimates. Its attributes have the shape of what the function returns."""
@@ -151,17 +122,11 @@ class Derived(Displayed):
                 f"The function is {listing(values)} at the estimates. Check its domain."
             )
         jacobian = np.where(fit._fixed, 0, jacobian)
-        root = jacobian @ fit._root
-        if not root.size:  # the fit has no direction with an error, but NaN needs a place
-            root = np.zeros((len(values), 1))
-        others = [formula.at(other)[0] for other in fit._alternatives]
-        changes = np.reshape(others, (-1, len(values))) - values
-        errors = row_lengths(root)
-        root[undetermined(fit, jacobian != 0, errors, changes)] = np.nan
-        if (errors == 0).any():
-            root[(errors == 0) & _varies(fit, formula, values)] = np.nan
-        if fit._freedom:
-            root[fit._freedom.unsupported(jacobian)] = np.nan
+        delta = Delta(fit)
+        linear = Jacobian(delta, lambda point: formula.each(point[None])[0], values, jacobian)
+        # A fit may have no direction with an error, but NaN needs a place.
+        root = linear.root if linear.root.size else np.zeros((len(values), 1))
+        root[np.isnan(delta.errors(linear)[0])] = np.nan
         arrays = read_only(values.copy()), root, jacobian
         return cls(fit, formula.entries, *arrays, formula.named, formula)
 

@@ -1,15 +1,16 @@
 """What a fit says about each row: its parameters, quantiles and mixture membership."""
 
 import inspect
+import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from mlefit._base import Array, read_only
+from mlefit._base import Array
 from mlefit._data.intake import read_table
 from mlefit._data.selection import lookup
 from mlefit._data.sparse import dense_rows
@@ -23,15 +24,12 @@ from mlefit._display.report import (
     with_df,
 )
 from mlefit._errors import DataError, ModelError, listing, suggestion
-from mlefit._inference.derived import PROBE, differs, entry_labels, undetermined
+from mlefit._inference.delta import Delta, FreeDelta, Linearized
+from mlefit._inference.derived import entry_labels
 from mlefit._inference.row_rules import RowRule, required_rule
-from mlefit._problem.layout import Layout
 from mlefit._problem.problem import Problem
-from mlefit._result.predictors import natural_slopes
 from mlefit._result.record import Record
-from mlefit._result.wald import normal_quantile, row_lengths, t_quantile
-
-_CHUNK = 4096
+from mlefit._result.wald import normal_quantile, t_quantile
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,82 +150,48 @@ def predict(
         result = _call(function, values | _row_parameters(model, values))
         return result if isinstance(result, Mapping) else {"prediction": result}
 
-    rule, point = RowRule(problem, quantities), fit._live("Prediction").solution.point
-    columns, parts = _rows_for(problem, rule, data), []
-    for start in range(0, next(iter(columns.values())).shape[0], _CHUNK):
-        rows = {name: values[start : start + _CHUNK] for name, values in columns.items()}
-        evaluate = partial(rule.flat, columns=rows, extra=quantile or 0.0)
-        values, slopes = evaluate(point), rule.slopes(point, rows, quantile or 0.0)
-        errors = _errors(fit, evaluate, values, slopes)
-        if quantile is not None and model.discrete:
-            errors[:] = np.nan
-        errors, df = _with_freedom(fit, slopes, errors)
-        ends = _ends(fit, evaluate, values, slopes, t_quantile(level, df), errors)
-        parts.append([values, errors, *ends, df])
-    found = [rule.split(read_only(np.concatenate(part))) for part in zip(*parts)]
-    return Prediction(found[0], found[1], found[2], found[3], level, found[4])
+    rule, delta = RowRule(problem, quantities), FreeDelta(fit)
+    columns, smooth = _rows_for(problem, rule, data), quantile is None or not model.discrete
+    count = next(iter(columns.values())).shape[0]
+    if not rule.reads:
+        columns = {name: values[:1] for name, values in columns.items()}
+    # For each result, its five figures in every row, or in one that stands for all.
+    figures: dict[int, Array] = {}
+    for k, at, linear in rule.linearized(delta, columns, quantile or 0.0, smooth):
+        if k not in figures:
+            figures[k] = np.empty((5, count if rule.reads and at != slice(None) else 1))
+        found = _figures(delta, linear, level) if smooth else (linear.values, *[np.nan] * 4)
+        for target, figure in zip(figures[k], found):
+            target[at] = figure
+
+    def gathered(name: str) -> Array:
+        own = [figures.pop(k) for k in range(rule.places[name].start, rule.places[name].stop)]
+        if not math.prod(shape := rule.shapes[name]):
+            return np.zeros((5, count, *shape))
+        table = np.stack(np.broadcast_arrays(*own), axis=2) if len(own) > 1 else own[0]
+        return np.broadcast_to(table.reshape(5, -1, *shape), (5, count, *shape))
+
+    tables = {name: gathered(name) for name in rule.shapes}
+    estimates, errors, low, high, df = ({n: t[k] for n, t in tables.items()} for k in range(5))
+    return Prediction(estimates, errors, low, high, level, df)
 
 
-def _with_freedom(fit: Record, slopes: Array, errors: Array) -> tuple[Array, Array]:
-    """The errors, without the robust ones that rest on one unit, and their degrees of freedom."""
-    if not fit._freedom:
-        return errors, np.full(errors.shape, np.inf)
-    problem, solution, _ = fit._live("Prediction")
-    gradients = _in_entries(problem.layout, solution.point, slopes.reshape(errors.size, -1))
-    errors = np.where(fit._freedom.unsupported(gradients).reshape(errors.shape), np.nan, errors)
-    return errors, fit._df_of(gradients, errors.ravel()).reshape(errors.shape)
+def _figures(delta: Delta, linear: Linearized, level: float) -> tuple[Array | float, ...]:
+    """The estimates, errors, two ends and degrees of freedom.
 
-
-def _in_entries(layout: Layout, point: Array, slopes: Array) -> Array:
-    """Gradients in the natural entries that have these slopes in the free coordinates."""
-    gradients, own = np.zeros((len(slopes), len(layout.fixed))), layout.owners >= 0
-    gradients[:, layout.owners[own]] = (slopes / natural_slopes(layout, point))[:, own]
-    if layout.coupled:
-        moves = layout.push(point, np.eye(layout.size)[:, ~own])
-        scale = np.where(moves.any(axis=1), row_lengths(moves), np.inf)
-        gradients += slopes[:, ~own] @ np.linalg.pinv(moves / scale[:, None]) / scale
-    return np.nan_to_num(gradients, posinf=0, neginf=0)  # an entry at its bound has no slope
-
-
-def _errors(fit: Record, evaluate: Callable[[Array], Array], values: Array, slopes: Array) -> Array:
-    """Delta-method errors, or NaN where the fit leaves none or a zero would be false."""
-    problem, solution, root = fit._live("Prediction")
-    point, layout = solution.point, problem.layout
-    errors = row_lengths(slopes @ root)
-    changes = [evaluate(layout.free(other)) - values for other in fit._alternatives]
-    involvement = layout.push(point, np.eye(problem.size)) != 0
-    depends = ((slopes != 0) @ involvement.T).reshape(values.size, -1)
-    void = undetermined(fit, depends, errors.ravel(), np.reshape(changes, (-1, values.size)))
-    void = void.reshape(values.shape)
-    if (flat := errors == 0).any():
-        ordinary = np.where(solution.basis.any(axis=1), point, 0.1)
-        for probe in (ordinary, *(point + PROBE * np.r_[root.T, -root.T])):
-            void |= flat & differs(evaluate(probe), values)
-    return np.where(void, np.nan, errors)
-
-
-def _ends(
-    fit: Record,
-    evaluate: Callable[[Array], Array],
-    values: Array,
-    slopes: Array,
-    reach: Array,
-    errors: Array,
-) -> tuple[Array, Array]:
-    """Moving the coordinates along the steepest direction gives a link's own Wald interval."""
-    _, solution, root = fit._live("Prediction")
-    moves = np.nan_to_num(slopes @ root * (reach / errors)[:, :, None]) @ root.T
-
-    def moved(share: float) -> Array:
-        points = solution.point + share * moves
-        return np.transpose([evaluate(points[:, k])[:, k] for k in range(values.shape[1])])
-
-    path = np.array([moved(-1), moved(-0.5), values, moved(0.5), moved(1)])
+    Moving the coordinates along the steepest direction gives a link's own Wald interval.
+    """
+    values, (errors, gradients) = linear.values, delta.errors(linear)
+    df = np.full(1, np.inf) if gradients is None else delta.fit._df_of(gradients, errors)
+    reach = t_quantile(level, df)
+    known = np.where(errors > 0, reach, 0.0)
+    lower, higher = ([linear.moved(sign * known * share) for share in (0.5, 1)] for sign in (-1, 1))
     # A function that turns round on the way is no link, and gets the symmetric interval.
-    rising = (np.diff(path, axis=0) >= -4 * np.spacing(np.abs(values))).all(axis=0)
-    rising &= np.isfinite(errors)
-    low = np.where(rising, path[0], values - reach * errors)
-    return low, np.where(rising, path[-1], values + reach * errors)
+    rising, slack = np.isfinite(errors), -4 * np.spacing(np.abs(values))
+    for before, after in pairwise([*lower[::-1], values, *higher]):
+        rising &= after - before >= slack
+    low = np.where(rising, lower[1], values - reach * errors)
+    return values, errors, low, np.where(rising, higher[1], values + reach * errors), df
 
 
 def membership(fit: Record, data: Any) -> Array:

@@ -1,7 +1,9 @@
 """Evaluate a model's one-row rules, such as its CDF or sampler, over many rows."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._backend.function import Columns, RowFunction
+from mlefit._backend.local import Neighbourhood, is_linear
 from mlefit._base import Array
 from mlefit._declare.model import Model
 from mlefit._errors import ModelError
+from mlefit._inference.delta import Delta, Jacobian, Linearized
 from mlefit._problem.density import check_unchanged, explained
 from mlefit._problem.entries import consecutive
 from mlefit._problem.problem import Problem
 from mlefit._trace import jaxprs
 from mlefit._trace.fingerprint import fingerprint
+from mlefit._trace.graph import Unsupported
 from mlefit._trace.jaxprs import Marks
 from mlefit._trace.reuse import Frozen, freeze, remembered
 from mlefit._trace.split import Column
@@ -25,6 +30,7 @@ Rule = Callable[[dict[str, Any], Any], Mapping[str, Any]]
 Shapes = Mapping[str, tuple[int, ...]]
 
 _EXTRA = "(extra)"  # which no column of a model can be called
+_SLOPES_AT_ONCE = 2**22
 
 
 def required_rule(model: Model, name: str, purpose: str) -> Callable[..., Any]:
@@ -78,6 +84,7 @@ class RowRule:
         except Exception as error:
             context = "Like the density, it is a jax.numpy function of one row."
             raise explained(f"A rule of {problem.model.name}", error, context) from error
+        self.places = consecutive({name: math.prod(shape) for name, shape in self.shapes.items()})
         marks = [Marks()] * len(parameters) + [Marks([column.name]) for column in columns]
         self.reads = jaxprs.flow(frozen.jaxpr, marks)(frozen.jaxpr.jaxpr.outvars[0]) - {_EXTRA}
         self._function = RowFunction.of(frozen, self.layout.pieces, columns, problem.model.joint)
@@ -91,17 +98,45 @@ class RowRule:
         """The raveled results. `points` has a row for each row, or is one point for all."""
         return self._function.values(np.atleast_2d(points), *self._rows(columns, extra))
 
-    def slopes(self, point: Array, columns: Columns, extra: Any = 0.0) -> Array:
-        """The raveled results' derivatives in the free coordinates."""
-        found = self._function.slopes(point, *self._rows(columns, extra), np.eye(len(point)))
-        return np.concatenate([slopes for _, slopes in found])
+    def linearized(
+        self, delta: Delta, columns: Columns, extra: float, sloped: bool
+    ) -> Iterator[tuple[int, slice, Linearized]]:
+        """Each raveled result's index, some rows, and its values there near the estimates.
+
+        A result that is the same in all rows may come once, with a single value.
+        """
+        function, (fixed, given, count) = self._function, self._rows(columns, extra)
+        if function.split is not None and is_linear(function.split):
+            with contextlib.suppress(Unsupported):
+                near = Neighbourhood(function, delta.point, fixed, delta.root, sloped)
+                return near.stretches(given, count)
+        return self._by_jacobian(delta, given, count, sloped)
+
+    def _by_jacobian(
+        self, delta: Delta, columns: Columns, count: int, sloped: bool
+    ) -> Iterator[tuple[int, slice, Linearized]]:
+        function, fixed, size = self._function, self.layout.fixed, self.layout.size
+
+        def result(k: int, rows: Columns, length: int, points: Array) -> Array:
+            return function.values(np.atleast_2d(points), fixed, rows, length)[:, k]
+
+        step = int(np.clip(_SLOPES_AT_ONCE // max(size * math.prod(function.shape), 1), 1, 8192))
+        for start in range(0, count, step):
+            at, length = slice(start, start + step), min(step, count - start)
+            rows = {name: values[at] for name, values in columns.items()}
+            values = function.values(delta.point[None], fixed, rows, length)
+            slopes = np.zeros((*values.shape, size))
+            if sloped:
+                for own, found in function.slopes(delta.point, fixed, rows, length, np.eye(size)):
+                    slopes[own] = found
+            for k in range(values.shape[1]):
+                evaluate = partial(result, k, rows, length)
+                yield k, at, Jacobian(delta, evaluate, values[:, k], slopes[:, k])
 
     def split(self, flat: Array) -> dict[str, Array]:
         """Raveled results by name, behind the axis of rows."""
-        places = consecutive({name: math.prod(shape) for name, shape in self.shapes.items()})
-        return {
-            k: flat[:, places[k]].reshape(len(flat), *shape) for k, shape in self.shapes.items()
-        }
+        rows = len(flat)
+        return {k: flat[:, at].reshape(rows, *self.shapes[k]) for k, at in self.places.items()}
 
     def __call__(self, points: Array, columns: Columns, extra: Any = 0.0) -> dict[str, Array]:
         return self.split(self.flat(points, columns, extra))

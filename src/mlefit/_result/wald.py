@@ -7,13 +7,9 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._base import row_lengths as row_lengths
 from mlefit._declare.constraints import free_slope, from_free, to_free
 from mlefit._errors import ModelError
-
-
-def row_lengths(matrix: Array) -> Array:
-    """Euclidean lengths along the last axis, safe from overflow and underflow."""
-    return np.hypot.reduce(matrix, axis=-1, initial=0.0)
 
 
 def normal_quantile(level: Any) -> float:
