@@ -8,7 +8,7 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import sparse, stats
 from test_covariances import CODES, DATA, GLM, SERIES, X, Y, autoregression, counts
 from test_profiles import TREES, troubled
 
@@ -133,6 +133,36 @@ def test_many_levels_give_the_links_own_interval(form, origin):
         found = fit.predict(function=mean)
     mu, design = found.estimates["mu"], np.c_[x, np.eye(60)[level]]
     errors = np.sqrt((design @ np.linalg.inv(design.T * mu @ design) * design).sum(axis=1))
-    np.testing.assert_allclose(design.T @ (y - mu), 0, atol=1e-4)
-    np.testing.assert_allclose(found.standard_errors["mu"], mu * errors, rtol=1e-6)
-    np.testing.assert_allclose(found.high["mu"], mu * np.exp(1.959963985 * errors), rtol=1e-6)
+    assert_allclose(design.T @ (y - mu), 0, atol=1e-4)
+    assert_allclose(found.standard_errors["mu"], mu * errors, rtol=1e-6)
+    assert_allclose(found.high["mu"], mu * np.exp(1.959963985 * errors), rtol=1e-6)
+
+
+@pytest.mark.parametrize("covariance", ["hessian", "sandwich", "cluster"])
+def test_all_that_follows_a_fit_is_the_same_with_a_sparse_design(covariance):
+    rng = np.random.default_rng(4)
+    design = np.c_[rng.normal(size=600), np.eye(50)[np.arange(600) % 50]]
+    y, weights = rng.poisson(np.exp(2 + 0.3 * design[:, 0])), rng.integers(1, 3, 600)
+    options = {"cluster": np.arange(600) // 15} if covariance == "cluster" else {}
+
+    def mean(X, beta):
+        return jnp.exp(X @ beta)
+
+    model = ml.model(beta=ml.real(51))(lambda y, X, beta: poisson(y, mean(X, beta))).replace(
+        discrete=True,
+        sampler=lambda key, X, beta: poisson.sampler(key, mean(X, beta)),
+        log_cdf=lambda y, X, beta: poisson.log_cdf(y, mean(X, beta)),
+    )
+
+    def figures(X):
+        fit = ml.fit(model, {"y": y, "X": X}, weights=weights, covariance=covariance, **options)
+        new, ratio = fit.predict({"X": X[:9]}, mean), fit.derive(lambda p: jnp.exp(p["beta"][0]))
+        yield from (fit.covariance, new.low["prediction"], ratio.confint(method="profile"))
+        yield fit.wald_test(lambda p: p["beta"][1] - p["beta"][2]).p_value
+        yield from (fit.residuals(), fit.simulate(2)["y"], fit.bootstrap(8).replicates["beta"])
+        yield ml.Fit.from_dict(fit.to_dict()).confint()["beta"]
+        if not options:
+            yield list(fit.goodness_of_fit(5).statistics.values())
+
+    for dense, found in zip(figures(design), figures(sparse.csr_array(design)), strict=True):
+        assert_allclose(found, dense, rtol=1e-6, atol=1e-10)

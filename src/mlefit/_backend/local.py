@@ -6,6 +6,7 @@ parameters where the design is sparse.
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,12 +16,16 @@ from mlefit._backend.function import Columns, RowFunction
 from mlefit._backend.passes import Runner
 from mlefit._base import Array, row_lengths
 from mlefit._trace.derivatives import Differentiator
-from mlefit._trace.graph import DATA, FREE, ZERO, Node, ancestry, name_of, substitute
+from mlefit._trace.graph import DATA, FREE, ZERO, Node, Unsupported, ancestry, name_of, substitute
 from mlefit._trace.split import Split
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _ROWS, _NUMBERS = 2**14, 2**22  # in a stretch, and in its rows times the directions
 _GATHER_COST = 8  # of an entry of the covariance, in multiplications
-_LEAST_LEFT = 1e-7  # of the sum that a variance cancels down from, for it to keep nine digits
+_FEWEST_SPARSE = 48  # coordinates
+LEAST_LEFT = 1e-7  # of the sum that a variance cancels down from, for it to keep nine digits
 
 
 class _Result:
@@ -102,6 +107,26 @@ class Neighbourhood:
                     yield k, at, Stretch(self, result, rows)
 
 
+def sparse_slopes(
+    function: RowFunction, point: Array, fixed: Array, columns: Columns, count: int
+) -> "csr_array | None":
+    """Each row's slopes in the coordinates, if they are mostly zero by a design, and finite."""
+    split, parts = function.split, []
+    if len(point) < _FEWEST_SPARSE or not count or split is None or not is_linear(split):
+        return None
+    try:
+        near = Neighbourhood(function, point, fixed, np.zeros((len(point), 0)), sloped=True)
+    except Unsupported:
+        return None
+    for _, _, stretch in near.stretches(columns, count):
+        if not stretch.is_narrow(len(point)):
+            return None
+        parts.append(stretch.jacobian())
+    from scipy.sparse import vstack  # slow to import
+
+    return vstack(parts, "csr") if all(np.isfinite(part.data).all() for part in parts) else None
+
+
 def _padded(moves: Array) -> Array:
     return np.r_[moves, np.zeros((1, moves.shape[1]))]
 
@@ -145,6 +170,31 @@ class Stretch:
         """The slopes along each column of `moves`, as (rows, columns)."""
         return self._combined(self._loadings(_padded(moves)), moves.shape[1]).T
 
+    def jacobian(self) -> "csr_array":
+        """The slopes in the coordinates."""
+        from scipy.sparse import csr_array  # slow to import
+
+        (count,), size, terms = self._rows.shape, len(self._near.point), self._terms()
+        owners, slopes = np.empty((count, len(terms)), int), np.empty((count, len(terms)))
+        for place, (k, owner, entry) in enumerate(terms):
+            owners[:, place], slopes[:, place] = owner, self._slopes[k] * entry
+        slopes[owners < 0] = 0
+        parts = slopes.ravel(), owners.clip(0).ravel(), np.arange(count + 1) * len(terms)
+        return csr_array(parts, (count, size))
+
+    def is_narrow(self, directions: int) -> bool:
+        """Whether each row reads few coordinates, compared with so many directions."""
+        widths = [_width(design) for design, _ in self._designs]
+        read = len(self._result.coordinates) + sum(widths)
+        return bool(widths) and read * _GATHER_COST <= directions
+
+    def _terms(self) -> list[tuple[int, Any, Any]]:
+        """For each coordinate that a row reads: its variable, itself, and its factor."""
+        terms: list[Any] = [(k, own, 1.0) for k, own in enumerate(self._result.coordinates)]
+        for k, (design, at) in enumerate(self._designs, len(terms)):
+            terms += [(k, self._near.owners[at][places], x) for places, x in _entries(design)]
+        return terms
+
     def _loadings(self, moves: Array) -> list[Array]:
         """Each variable's change along padded moves, as (columns, rows)."""
         linear = (design.times(moves[self._near.owners[at]].T) for design, at in self._designs)
@@ -166,16 +216,10 @@ class Stretch:
 
     def _by_pairs(self) -> tuple[Array, list[Array]] | None:
         """The same from the covariance of the few coordinates in each row, where that pays."""
-        near, coordinates = self._near, self._result.coordinates
-        most = near.root.shape[1] // _GATHER_COST
-        widths = (_width(design) for design, _ in self._designs)
-        if not self._designs or len(coordinates) + sum(widths) > most:
+        near = self._near
+        if not self.is_narrow(near.root.shape[1]):
             return None
-        terms = [(k, owner, near.errors[owner]) for k, owner in enumerate(coordinates)]
-        for k, (design, at) in enumerate(self._designs, len(coordinates)):
-            for places, entries in _entries(design):
-                owners = near.owners[at][places]
-                terms.append((k, owners, entries * near.errors[owners]))
+        terms = [(k, owner, entry * near.errors[owner]) for k, owner, entry in self._terms()]
         parts = [self._slopes[k] * loading for k, _, loading in terms]
         bound = sum(map(np.abs, parts), np.zeros(self._rows.shape))
         parts = [part / np.where(bound > 0, bound, 1) for part in parts]
@@ -184,7 +228,7 @@ class Stretch:
             for _, own, _ in terms
         ]
         share = sum(map(np.multiply, parts, leans), np.zeros(self._rows.shape))
-        if ((share < _LEAST_LEFT) & (bound > 0)).any():
+        if ((share < LEAST_LEFT) & (bound > 0)).any():
             return None
         rates, length = [np.zeros(self._rows.shape) for _ in self._variables], np.sqrt(share)
         for (k, _, loading), lean in zip(terms, leans):

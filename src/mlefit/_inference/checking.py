@@ -1,6 +1,6 @@
 """Does the model describe the data? Simulation, residuals and goodness of fit."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from mlefit._backend.function import Columns
 from mlefit._base import Array, whole_number
 from mlefit._data.sparse import dense_rows
+from mlefit._data.table import Table
 from mlefit._declare.model import Model, call_by_name, check_discreteness_known
 from mlefit._display.report import Displayed, Report
 from mlefit._errors import DataError, ModelError, warn
@@ -19,6 +20,8 @@ from mlefit._problem.problem import Problem
 from mlefit._progress import progress_bar
 from mlefit._result.record import Record
 from mlefit.special import log1mexp
+
+_WORTH_A_CALL = 8192  # rows times parameters in one data set
 
 
 def simulate(fit: Record, n: int | None, seed: int) -> dict[str, Array]:
@@ -132,6 +135,16 @@ def _distances(tails: Array) -> Array:
     return np.c_[kolmogorov, -n - (below + above) @ (2 * ranks - 1) / n]
 
 
+def _by_set(tails: Tails, points: Array, table: Table) -> Iterator[dict[str, Array]]:
+    """The tails of equally long data sets, each at its own point."""
+    length = len(table) // len(points)
+    if length * points.shape[1] < _WORTH_A_CALL:
+        yield tails(points.repeat(length, axis=0), table.columns)
+        return
+    for start, point in zip(range(0, len(table), length), points):
+        yield tails(point, {name: x[start : start + length] for name, x in table.columns.items()})
+
+
 def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> GoodnessOfFit:
     """See `Fit.goodness_of_fit`."""
     purpose = "A goodness-of-fit test"
@@ -160,8 +173,9 @@ def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> Go
                 for k in range(batch.n_sets)
             ]
             points = np.where(np.array(good)[:, None], solutions.points, start)
-            found = rule(points.repeat(len(table), axis=0), batch.table.columns)
-            tails = _uniform_tails(found, rng).reshape(batch.n_sets, -1, 2)
+            tails = np.concatenate(
+                [_uniform_tails(found, rng) for found in _by_set(rule, points, batch.table)]
+            ).reshape(batch.n_sets, -1, 2)
             exceeding += (_distances(tails)[good] >= observed).sum(axis=0)
             used += sum(good)
     if not used:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mlefit._base import Array, row_lengths
 from mlefit._declare.constraints import from_free
+from mlefit._problem.layout import Layout
 from mlefit._result.predictors import natural_slopes
 from mlefit._result.record import Record
 from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH
@@ -112,11 +113,16 @@ class FreeDelta(Delta):
 
     @cached_property
     def _entry_moves(self) -> Array:
-        layout, own = self._layout, self._layout.owners >= 0
-        moves = np.zeros((layout.size, len(layout.fixed)))
-        moves[own, layout.owners[own]] = 1 / natural_slopes(layout, self.point)[own]
-        if layout.coupled:
-            pushed = layout.push(self.point, np.eye(layout.size)[:, ~own])
-            scale = np.where(pushed.any(axis=1), row_lengths(pushed), np.inf)
-            moves[~own] = np.linalg.pinv(pushed / scale[:, None]) / scale
-        return np.nan_to_num(moves, posinf=0, neginf=0)  # an entry at its bound has no slope
+        return entry_moves(self._layout, self.point)
+
+
+def entry_moves(layout: Layout, point: Array) -> Array:
+    """The matrix that turns a move in the entries into one in the free coordinates."""
+    own, moves = layout.owners >= 0, np.zeros((layout.size, len(layout.fixed)))
+    slopes = natural_slopes(layout, point)[own]
+    moves[own, layout.owners[own]] = 1 / np.where(slopes == 0, np.inf, slopes)  # as at a bound
+    if layout.coupled:
+        pushed = layout.push(point, np.eye(layout.size)[:, ~own])
+        scale = np.where(pushed.any(axis=1), row_lengths(pushed), np.inf)
+        moves[~own] = np.linalg.pinv(pushed / scale[:, None]) / scale
+    return moves

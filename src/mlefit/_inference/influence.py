@@ -6,7 +6,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._problem.problem import Problem
-from mlefit._result.covariance import cluster_scores
+from mlefit._result.covariance import cluster_scores, row_weights
 from mlefit._solve.solution import Solution
 
 
@@ -34,10 +34,14 @@ class Influence(NamedTuple):
         root = np.nan_to_num(root / np.abs(root).max(axis=1, initial=0)[:, None])
         if by_cluster:
             influence = cluster_scores(problem, point, basis) @ root.T
-            moments += [(influence**power).sum(axis=0) for power in (2, 3)]
+            moments += _moments(influence, np.ones((2, len(influence))))
         elif basis.size:
-            for at, scores in problem.scores(point, basis):
-                weights = np.ones(len(scores)) if table.weights is None else table.weights[at]
-                influence = scores @ root.T
-                moments += [weights ** (k if table.sampling else 1) @ influence**k for k in (2, 3)]
+            powers = np.array([[2], [3]] if table.sampling else [[1], [1]])
+            for at, scores in problem.scores(point, basis @ root.T):
+                moments += _moments(scores, row_weights(problem, at) ** powers)
         return np.nan_to_num(moments[1] / (6 * moments[0] ** 1.5))
+
+
+def _moments(influence: Array, weights: Array) -> list[Array]:
+    squares = influence * influence
+    return [weights[0] @ squares, weights[1] @ (squares * influence)]

@@ -83,7 +83,7 @@ def _rows_for(problem: Problem, rule: RowRule, data: Any) -> Mapping[str, Array]
         count = len(named[1](named[0][0]) if named else data)
         if not count:
             raise DataError("The data have no rows, so there is nothing to predict.")
-        return {name: values[[0] * count] for name, values in table.columns.items()}
+        return {name: values[np.zeros(count, int)] for name, values in table.columns.items()}
     reader = model.replace(columns=wanted, optional_columns=(), designs=designs)
     reader = reader if set(wanted) == set(table.columns) else reader.replace(support=None)
     _, new = read_table(reader, data, levels=table.labels)

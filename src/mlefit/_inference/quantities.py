@@ -168,14 +168,16 @@ class Pinning:
         starts = np.where(held, pins, guesses)
         landscape = _Penalized(self, items, targets, scales)
         best = np.zeros(len(jobs), dtype=int)
-        if len(starts) > 1:
+        if (starts != starts[0]).any():
             heights = landscape.values(np.concatenate(starts), np.tile(jobs, len(starts)))
             best = heights.reshape(len(starts), -1).argmax(axis=0)
-        peaks = ascend(landscape, starts[best, jobs], jobs, held, _ITERATIONS, tolerance=1e-6)
+        # A step that is left changes a height by its square, but a penalty's bridge by itself.
+        tolerance = 1e-6 if self.drifts or self.penalized.any() else 1e-4
+        peaks = ascend(landscape, starts[best, jobs], jobs, held, _ITERATIONS, tolerance=tolerance)
         if self.stranded.any():
             # A coordinate that has run off to an edge has no slope to come back by when needed.
             inland = np.where(self.stranded & ~held, self.inland, peaks.points)
-            again = ascend(landscape, inland, jobs, held, _ITERATIONS, tolerance=1e-6)
+            again = ascend(landscape, inland, jobs, held, _ITERATIONS, tolerance=tolerance)
             better = again.value > peaks.value + 1e-4
             peaks[better] = again[better]
         points = peaks.points
@@ -185,7 +187,10 @@ class Pinning:
             pivots = np.flatnonzero(self.kinked & ~held[job])
             points[job] = polish(alone, points[job], self.units * ~held[job], pivots)
 
-        value, gradient = landscape.gradients(points, jobs)
+        value, gradient = peaks.value, peaks.gradient
+        plain = (peaks.distance < tolerance) & (peaks.strength > 1e-6).all(axis=1)
+        if len(stale := np.flatnonzero(rough | ~plain | self.penalized.any())):
+            value[stale], gradient[stale] = landscape.gradients(points[stale], stale)
         reached, misses = landscape.misses(points, jobs)
         # The penalty took off half of the first-order step from the point reached to the target.
         value = value - _STIFFNESS / 2 * (misses**2).sum(axis=1)

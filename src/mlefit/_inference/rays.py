@@ -52,9 +52,9 @@ def falls_of(pinning: Pinning, pinned: Pinned, directions: Array) -> tuple[Array
     """
     problem, solution = pinning.problem, pinning.solution
     falls, noise = solution.value - pinned.value, np.zeros(len(pinned.value))
-    if pinning.drifts or (falls < 0).any():
-        sets = np.zeros(len(falls), dtype=int)
-        noise = rounding(problem, pinned.points, sets, problem.values(pinned.points))
+    if len(points := pinned.points[doubtful := pinning.drifts | (falls < 0)]):
+        sets = np.zeros(len(points), dtype=int)
+        noise[doubtful] = rounding(problem, points, sets, problem.values(points))
     margin = 1e-4 + 10 * (noise + solution.noise)
     rising = ((pinned.slopes * directions).sum(axis=1) > 1e-2) & (falls > margin)
     rising &= np.isfinite(falls) & ~pinning.kinked.any()

@@ -58,6 +58,12 @@ def _need_rows(problem: Problem) -> None:
         )
 
 
+def _tallies(picks: Array) -> Array:
+    """How often each unit comes up in each row of picks, which has as many picks as units."""
+    places = picks + picks.shape[1] * np.arange(len(picks))[:, None]
+    return np.bincount(places.ravel(), minlength=picks.size).reshape(picks.shape)
+
+
 def _counted(problem: Problem, table: Table, counts: Array, weights: Array | None) -> Problem:
     """A data set for each row of counts. A row drawn several times appears once, with a weight."""
     sets, rows = np.nonzero(counts)
@@ -82,9 +88,11 @@ def row_draws(problem: Problem, rng: np.random.Generator, by_cluster: bool) -> D
         frequencies, weights = _whole_frequencies(table, "The bootstrap"), np.ones(len(table))
 
     def draw(count: int) -> Problem:
-        total = frequencies.sum()
-        counts = rng.multinomial(total, frequencies / total, count)[:, units]
-        return _counted(problem, table, counts, weights)
+        if (total := frequencies.sum()) == len(frequencies) and frequencies.all():
+            counts = _tallies(rng.integers(total, size=(count, total)))
+        else:
+            counts = rng.multinomial(total, frequencies / total, count)
+        return _counted(problem, table, counts[:, units] if by_cluster else counts, weights)
 
     return draw
 
@@ -101,8 +109,7 @@ def block_draws(problem: Problem, rng: np.random.Generator, length: int) -> Draw
     def draw(count: int) -> Problem:
         starts = rng.integers(total, size=(count, -(-total // length), 1))
         rows = (starts + np.arange(length)).reshape(count, -1)[:, :total] % total
-        counts = np.bincount((rows + total * np.arange(count)[:, None]).ravel(), None, rows.size)
-        return _counted(problem, table, counts.reshape(count, total), table.weights)
+        return _counted(problem, table, _tallies(rows), table.weights)
 
     return draw
 

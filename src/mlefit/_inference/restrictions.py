@@ -1,5 +1,6 @@
 """Where the null of a Wald test lies: on a bound, or where the data lose their hold on an entry."""
 
+import contextlib
 from itertools import compress
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._inference.calibration import model_root
+from mlefit._inference.delta import entry_moves
 from mlefit._inference.derived import Formula
 from mlefit._inference.footing import footing_of
 from mlefit._problem.problem import Problem
@@ -104,14 +106,6 @@ def _approach(fit: Record, formula: Formula, root: Array) -> list[Array]:
     return points
 
 
-def _in_coordinates(problem: Problem, point: Array) -> Array:
-    """The matrix that turns a move in the entries into one in the free coordinates."""
-    slopes = problem.layout.push(point, np.eye(problem.size))
-    lengths = row_lengths(slopes.T)
-    lengths[lengths == 0] = np.inf
-    return np.linalg.pinv(slopes / lengths) / lengths[:, None]
-
-
 def _at_infinity(fit: Record, near: Array, nearer: Array) -> dict[str, Array]:
     """The normals of edges that an entry runs off to, as Student's df does if 1 / df is tested."""
     layout = fit._live("A test").problem.layout
@@ -146,7 +140,7 @@ def _faded(
         if not np.isfinite(local := slopes(problem.layout.natural(point))).all():
             return [], False
         moves = root @ axes + tested @ np.linalg.pinv(local) @ (wanted - local @ axes)
-        spreads.append(_spread(problem, point, _in_coordinates(problem, point) @ moves, size))
+        spreads.append(_spread(problem, point, entry_moves(problem.layout, point) @ moves, size))
     near, nearer = spreads
     if not np.isfinite(near + nearer).all():
         return [], False
@@ -171,6 +165,9 @@ def _spread(problem: Problem, point: Array, basis: Array, tested: int) -> Array:
 
 def _fading(before: Array, after: Array) -> Array:
     """As orthonormal columns, the directions in which one spread all but vanishes in another."""
+    with contextlib.suppress(np.linalg.LinAlgError):
+        np.linalg.cholesky(after - _FADED * before)  # the quick way to show that there are none
+        return np.zeros((len(before), 0))
     values, vectors = np.linalg.eigh(before)
     informed = values > 1e-13 * values.max(initial=0)
     whitening = vectors[:, informed] / np.sqrt(values[informed])

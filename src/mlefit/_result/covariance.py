@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mlefit._backend.local import LEAST_LEFT, sparse_slopes
 from mlefit._base import Array, whole_number
 from mlefit._errors import DataError, ModelError, suggestion
 from mlefit._problem.problem import Problem
@@ -111,13 +112,25 @@ def row_weights(problem: Problem, at: slice) -> Array:
     return np.ones(at.stop - at.start) if weights is None else weights[at]
 
 
+def _sparse_scores(problem: Problem, point: Array) -> Any:
+    table = problem.table
+    return sparse_slopes(problem.function, point, problem.layout.fixed, table.columns, len(table))
+
+
 def outer_products(problem: Problem, point: Array, basis: Array, power: int) -> Array:
     """The sum of the scores' outer products, each times a power of its row's weight."""
 
     def summed(part: Problem) -> Array:
+        if (sparse := _sparse_scores(part, point)) is not None:
+            plain = sparse.T @ sparse.multiply(part.table.row_weights[:, None] ** power)
+            meat = basis.T @ (plain @ basis)
+            # Only scores taken along a weak direction itself keep their digits.
+            if (meat.diagonal() >= LEAST_LEFT * (plain.diagonal() @ basis**2)).all():
+                return (meat + meat.T) / 2
         meat = np.zeros((basis.shape[1],) * 2)
         for at, scores in part.scores(point, basis):
-            meat += (scores * row_weights(part, at)[:, None] ** power).T @ scores
+            scores = scores * np.sqrt(row_weights(part, at)[:, None] ** power)
+            meat += scores.T @ scores
         return meat
 
     return np.sum(problem.map(summed), axis=0)
