@@ -270,7 +270,7 @@ def test_a_higher_maximum_is_handed_over():
         return -jnp.log1p((y - loc) ** 2)
 
     y = np.array([-2.0, -2.1, -1.9, 2.0, 2.1, 1.9, 1.2])
-    fit = ml.fit(cauchy, y, start={"loc": -1.8})
+    fit = ml.fit(cauchy, y, start={"loc": -1.8}, search=False)
     assert fit.estimates["loc"] < 0
     best = optimize.minimize_scalar(lambda loc: np.log1p((y - loc) ** 2).sum(), (1, 2)).x
     for request in (

@@ -17,36 +17,16 @@ matplotlib.use("Agg")
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {
+    "maxima.py": ["--count", "1", "frequency", "three_parameter_weibull"],
     "benchmark.py": ["many_rows", "many_fits", "small", "--scale", "0.003"],
     "coverage.py": ["--sets", "10"],
     "false_alarms.py": ["gamma", "logit", "--fits", "5"],
     "large_data.py": ["wide", "--scale", "0.01"],
 }
-LAYERS = [
-    *(
-        "_errors",
-        "_base",
-        "_progress",
-        "_threads",
-        "_declare",
-        "special",
-        "_data",
-        "distributions",
-        "_blocks",
-    ),
-    *(
-        "optimizers",
-        "_trace",
-        "_backend",
-        "_problem",
-        "_solve",
-        "_result",
-        "_display",
-        "_inference",
-        "_api",
-        "__init__",
-    ),
-]
+LAYERS = """
+    _errors _base _progress _threads _declare special _data distributions _blocks _trace _backend
+    _problem _climb optimizers _verdict _solve _result _display _inference _api __init__
+""".split()  # noqa: SIM905
 
 
 def code_of(page):

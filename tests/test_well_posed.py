@@ -194,13 +194,15 @@ def test_a_start_on_a_saddle_is_left():
     )
 
 
-def test_other_maxima_are_mentioned_and_a_start_picks_its_own():
+def test_other_maxima_are_mentioned_and_a_start_is_a_hint():
     y = np.array([-0.3, 0.1, 0.4, 19.2, 19.9, 20.1, 20.6, 21.0])
     cauchy = ml.model(center=ml.real())(lambda y, center: stats.cauchy.logpdf(y, center))
     fit = ml.fit(cauchy, y)
     assert fit.estimates["center"] > 19 and "Other maxima" in str(fit)
     assert fit.other_maxima[0].estimates["center"] < 1
-    assert ml.fit(cauchy, y, start={"center": 0}).estimates["center"] < 1
+    hinted = ml.fit(cauchy, y, start={"center": 0})
+    assert hinted.estimates["center"] > 19 and hinted.other_maxima[0].estimates["center"] < 1
+    assert ml.fit(cauchy, y, start={"center": 0}, search=False).estimates["center"] < 1
 
 
 def test_huber_loss_is_smooth_enough():

@@ -26,6 +26,7 @@ def fit(
     fixed: Mapping[str, Any] | None = None,
     optimizer: Any = "newton",
     finish: bool = True,
+    search: bool = True,
     weights: Any = None,
     sampling_weights: Any = None,
     covariance: str | None = None,
@@ -40,10 +41,11 @@ def fit(
     Args:
         model: from `model`, `joint_model`, `distributions` or a building block.
         data: a mapping of columns, a pandas, polars, Arrow or Dask table, or one bare column.
-        start: values to climb from, for any of the parameters. Without it, mlefit searches.
+        start: values to climb from, for any of the parameters. A higher maximum elsewhere wins.
         fixed: values to hold, by name or by an entry's label such as "beta[2]".
         optimizer: a name, an object from `optimizers`, an optax transformation, or your own.
         finish: whether Newton steps follow another optimizer.
+        search: whether to look for the highest maximum, or only to climb from the start.
         weights: frequencies, as an array or a column name.
         sampling_weights: survey weights, which make the sandwich the default covariance.
         covariance: "hessian", "opg", "sandwich" or "hac".
@@ -70,7 +72,7 @@ def fit(
     estimator = choose_estimator(problem, covariance, lags, clustered=cluster is not None)
     given = problem.layout.read_start(start)
     with problem.reporting(progress_bar(progress, f"Fitting {model.name}", "passes")):
-        result = Fit._of(problem, solve(problem, given, method, finish, seed), estimator)
+        result = Fit._of(problem, solve(problem, given, method, finish, search, seed), estimator)
     if not result.ok:
         warn(" ".join(problem.message for problem in result.problems))
     return result

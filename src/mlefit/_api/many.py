@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,8 @@ from mlefit._result.covariance import choose_estimator
 from mlefit._result.verdict import FitProblem
 from mlefit._result.wald import row_lengths
 from mlefit._solve import batch
-from mlefit._solve.solution import NOT_CONVERGED
-from mlefit._solve.solver import maximize
 from mlefit._trace.snapshots import snapshot
+from mlefit._verdict.solution import NOT_CONVERGED
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -139,6 +138,7 @@ def fit_many(
     by: Any = None,
     start: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
+    search: bool = True,
     weights: Any = None,
     covariance: str | None = None,
     missing: str = "raise",
@@ -183,10 +183,7 @@ def fit_many(
             )
             problem = Problem(snapshot(model), layout, density, rows, lengths)
             plain = choose_estimator(problem, covariance, None, False).kind == "hessian"
-            if np.isnan(given).all() and layout.size:
-                solutions = batch.search(problem, seed, advance)
-            else:
-                solutions = batch.refit(problem, given, advance, partial(maximize, seed=seed))
+            solutions = batch.solve_all(problem, given, search, seed, advance)
             faults.check_indexes(problem, np.nan_to_num(solutions.points))
             places[groups, 0], places[groups, 1] = len(parts), np.arange(len(groups))
             parts.append((problem, solutions))

@@ -79,6 +79,21 @@ class RowFunction:
         leaves = (name_of(n) for n in ancestry([*self.split.results, *designs]) if n.op == "leaf")
         return tuple(dict.fromkeys(name[1] for name in leaves if name[0] == "column"))
 
+    @cached_property
+    def coefficients(self) -> Array:
+        """Which coordinates act only through linear predictors."""
+        marks = np.zeros(self.size, dtype=bool)
+        if self.split is not None and self.split.predictors:
+            singles = ancestry(self.split.slots[slot] for slot in self.split.singles)
+            marks[:] = True
+            marks[[name_of(n)[1] for n in singles if n.op == "leaf" and n.reads == FREE]] = False
+        return marks
+
+    def is_sparse(self, columns: Columns) -> bool:
+        """Whether a predictor's design is, in these columns."""
+        predictors = () if self.split is None else self.split.predictors
+        return any(p.indexed for p in predictors) or any(map(is_sparse, columns.values()))
+
     def traced(self, point: Any, fixed: Any, row: Sequence[Any]) -> jax.Array:
         """The result, for tracing."""
         return self.frozen(*traced_values(self.pieces, point, fixed), *row)[0]
@@ -99,7 +114,7 @@ class RowFunction:
         if self.split is None:
             return self._in_xla("values", self.traced, points, fixed, columns, count)
         results = np.empty((count, len(self.split.results)))
-        for at, _, found in self._in_numpy(self._runner, points, fixed, columns, count, 1):
+        for at, _, found in self._in_numpy(self.value_runner, points, fixed, columns, count, 1):
             for k, result in enumerate(found):
                 results[at, k] = result
         return results
@@ -110,7 +125,10 @@ class RowFunction:
         """Derivatives along the columns of `basis`, as (rows, results, columns), by stretches."""
         if self.split is not None and "slopes" not in self.beyond_graph:
             try:
-                runner, rates = self._sloped, self.chain.push(point[None], fixed, basis[None])[0]
+                runner, rates = (
+                    self.slope_runner,
+                    self.chain.push(point[None], fixed, basis[None])[0],
+                )
             except Unsupported:
                 self.beyond_graph.add("slopes")
             else:
@@ -120,12 +138,12 @@ class RowFunction:
         return self._slopes_in_xla(point, fixed, columns, count, basis)
 
     @cached_property
-    def _runner(self) -> Runner:
+    def value_runner(self) -> Runner:
         assert self.split is not None
         return Runner(self.split.variables, substitute(self.split.results, {}, settle=True))
 
     @cached_property
-    def _sloped(self) -> Runner:
+    def slope_runner(self) -> Runner:
         assert self.split is not None
         moving = [variable for variable in self.split.variables if variable.reads & FREE]
         rows = Differentiator().jacobian(self.split.results, moving)

@@ -19,7 +19,7 @@ from mlefit._result.covariance import Estimator
 from mlefit._result.leverage import measure_freedom
 from mlefit._result.record import Record
 from mlefit._result.verdict import FEW_CLUSTERS
-from mlefit._solve.solution import AT_BOUND, NOT_IDENTIFIED, NOT_SMOOTH
+from mlefit._verdict.solution import AT_BOUND, NOT_IDENTIFIED, NOT_SMOOTH
 
 _DEFAULT_KINDS = {"cluster": "clusters", "hac": "blocks"}
 

@@ -10,7 +10,7 @@ from mlefit._inference.courses import Ray
 from mlefit._inference.quantities import Pinning
 from mlefit._result.record import Record
 from mlefit._result.wald import normal_quantile, row_lengths, t_quantile
-from mlefit._solve.solution import NOT_SMOOTH
+from mlefit._verdict.solution import NOT_SMOOTH
 
 _NUDGE = 1e-2  # of the length over which the log-likelihood changes appreciably
 _CLIFF = 1e4  # a fall within a nudge that stands for an impossible row

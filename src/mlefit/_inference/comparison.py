@@ -14,7 +14,7 @@ from mlefit._errors import ModelError, listing
 from mlefit._inference.comparability import comparable_logliks
 from mlefit._inference.footing import footing_of
 from mlefit._result.record import Record
-from mlefit._solve.solution import NOT_CONVERGED
+from mlefit._verdict.solution import NOT_CONVERGED
 
 DEPENDENT_ROWS = ("cluster", "hac")  # the covariances that say so
 

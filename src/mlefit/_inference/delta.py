@@ -11,7 +11,7 @@ from mlefit._declare.constraints import from_free
 from mlefit._problem.layout import Layout
 from mlefit._result.predictors import natural_slopes
 from mlefit._result.record import Record
-from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH
+from mlefit._verdict.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH
 
 _PROBE = 3  # standard errors out, to tell a constant from a step or a levelled function
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._climb.ascent import ascend
 from mlefit._declare.vectors import Simplex
 from mlefit._inference.ingredients import is_ready
 from mlefit._problem.problem import Problem
 from mlefit._result.redundancy import sensitivity
-from mlefit._solve.ascent import ascend
-from mlefit._solve.solution import Solution
+from mlefit._verdict.solution import Solution
 
 # Steps in a log or a logit. A hand-written formula may lose its digits early, and the weight of
 # a component that lies far from the others matters until late.
@@ -74,7 +74,9 @@ def faces_of(problem: Problem, solution: Solution) -> list[Face]:
         if held.all():
             height = problem.values(point)[0]
         else:
-            height = ascend(problem, point, None, held[None], _MOST_ITERATIONS).value[0]
+            height = ascend(
+                problem, point, None, held[None], max_iterations=_MOST_ITERATIONS
+            ).value[0]
         if -np.inf < height < solution.value + 1:  # a higher one is lost digits
             named = {e for coordinate in lost for e in _entries_of(problem, coordinate, start)}
             held_labels = [labels[entry] for entry in approach.entries]

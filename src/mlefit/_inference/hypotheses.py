@@ -14,7 +14,7 @@ from mlefit._inference.footing import footing_of
 from mlefit._inference.nulls import edge_covariance, fixed_on_edge, locate, redundancy
 from mlefit._inference.significance import Test, chi_square_test
 from mlefit._result.record import Record
-from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_IDENTIFIED, NOT_SMOOTH
+from mlefit._verdict.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_IDENTIFIED, NOT_SMOOTH
 
 _NAME = "Likelihood-ratio test"
 

@@ -7,7 +7,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import cluster_scores, row_weights
-from mlefit._solve.solution import Solution
+from mlefit._verdict.solution import Solution
 
 
 class Influence(NamedTuple):

@@ -12,7 +12,7 @@ from mlefit._inference.ingredients import is_ready
 from mlefit._inference.masses import SPARE_COUNTS, Atom, Masses, masses_of
 from mlefit._inference.observations import censored_rows, digest_rows
 from mlefit._problem.problem import Problem
-from mlefit._solve.solution import Solution
+from mlefit._verdict.solution import Solution
 
 NORMALIZED = "normalized"
 CONSTANT = "constant"  # normalised but for one factor, the same in every row

@@ -9,7 +9,7 @@ from mlefit._base import Array
 from mlefit._inference.faces import Face
 from mlefit._inference.footing import Footing, footing_of
 from mlefit._result.record import Record
-from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED
+from mlefit._verdict.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED
 
 _SAME_LOGLIK = 0.02  # to within which a climb on a face finds its maximum
 _PROPORTIONS = "proportions"  # of ml.mixture

@@ -8,15 +8,15 @@ import numpy as np
 
 from mlefit._backend.maps import ParameterMap
 from mlefit._base import Array
+from mlefit._climb.ascent import ascend
 from mlefit._declare.constraints import free_slope, from_free, to_free
 from mlefit._errors import ModelError
-from mlefit._problem.problem import Derivatives
+from mlefit._problem.protocol import Derivatives
 from mlefit._result.record import Record
 from mlefit._result.wald import row_lengths
-from mlefit._solve.ascent import ascend
 from mlefit._solve.objective import polish
-from mlefit._solve.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH
 from mlefit._trace.reuse import Frozen
+from mlefit._verdict.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH
 
 _STIFFNESS = 1e4  # of a penalty, relative to the likelihood's own curvature
 _MOST_PAID = 5e-3  # of the log-likelihood to a penalty, for its bridge to the target to be sound
@@ -173,11 +173,20 @@ class Pinning:
             best = heights.reshape(len(starts), -1).argmax(axis=0)
         # A step that is left changes a height by its square, but a penalty's bridge by itself.
         tolerance = 1e-6 if self.drifts or self.penalized.any() else 1e-4
-        peaks = ascend(landscape, starts[best, jobs], jobs, held, _ITERATIONS, tolerance=tolerance)
+        peaks = ascend(
+            landscape,
+            starts[best, jobs],
+            jobs,
+            held,
+            max_iterations=_ITERATIONS,
+            tolerance=tolerance,
+        )
         if self.stranded.any():
             # A coordinate that has run off to an edge has no slope to come back by when needed.
             inland = np.where(self.stranded & ~held, self.inland, peaks.points)
-            again = ascend(landscape, inland, jobs, held, _ITERATIONS, tolerance=tolerance)
+            again = ascend(
+                landscape, inland, jobs, held, max_iterations=_ITERATIONS, tolerance=tolerance
+            )
             better = again.value > peaks.value + 1e-4
             peaks[better] = again[better]
         points = peaks.points

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._climb.ascent import ascend
 from mlefit._inference.courses import Ray
 from mlefit._inference.quantities import Pinned, Pinning
-from mlefit._solve.ascent import ascend
-from mlefit._solve.probes import rounding
-from mlefit._solve.search import best_of
-from mlefit._solve.solution import Solution
+from mlefit._solve.choice import best_of
+from mlefit._verdict.noise import rounding
+from mlefit._verdict.solution import Solution
 
 _MOST_STEPS = 200
 _BATCH_NUMBERS = 2**22

@@ -12,9 +12,9 @@ from mlefit._declare.model import call_by_name
 from mlefit._errors import DataError, ModelError
 from mlefit._inference.row_rules import RowRule, required_rule
 from mlefit._problem.problem import Problem
-from mlefit._solve.batch import Solutions, from_nearby, refit
-from mlefit._solve.solution import AT_BOUND, NOT_CONVERGED, NOT_SMOOTH
+from mlefit._solve.batch import Solutions, refit
 from mlefit._trace.draws import sampler_key
+from mlefit._verdict.solution import AT_BOUND, NOT_CONVERGED, NOT_SMOOTH
 
 MAX_REPLICATES = 1_000_000
 MAX_SIMULATED_NUMBERS = 500_000_000
@@ -166,7 +166,7 @@ def refits(
     for done in range(0, count, step):
         batch = draw(min(step, count - done))
         if len(start):
-            solutions = refit(batch, start, advance, from_nearby)
+            solutions = refit(batch, start, advance)
         else:  # every parameter is fixed
             solutions = Solutions.empty(batch.n_sets, 0)
             advance(batch.n_sets)

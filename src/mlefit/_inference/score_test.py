@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from mlefit._base import Array, double_precision
+from mlefit._climb.ascent import FLAT, ascend
 from mlefit._errors import ModelError, listing, warn
 from mlefit._inference.chi_bar import chi_bar_test
 from mlefit._inference.comparability import check_likelihood
@@ -18,8 +19,7 @@ from mlefit._problem.problem import Problem
 from mlefit._result.covariance import outer_products
 from mlefit._result.record import Record
 from mlefit._result.redundancy import count_dependent
-from mlefit._solve.ascent import FLAT, ascend
-from mlefit._solve.solution import NOT_IDENTIFIED
+from mlefit._verdict.solution import NOT_IDENTIFIED
 
 
 @double_precision

@@ -1,7 +1,9 @@
 """Name the rows, columns and operations behind a log-likelihood that cannot be used."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +17,12 @@ from mlefit._backend.xla_rows import missing_derivatives
 from mlefit._base import Array
 from mlefit._errors import DataError, ModelError, listing
 from mlefit._problem.density import Density
-from mlefit._problem.problem import Problem
 from mlefit._trace import jaxprs
 from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr, Marks
 from mlefit._trace.parameters import traced_values
+
+if TYPE_CHECKING:
+    from mlefit._problem.problem import Problem
 
 _FAR_OUT_OF_RANGE = -(2**30)
 

@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlefit._base import EPSILON, Array
+from mlefit._base import EPSILON
 from mlefit._problem.density import Density
-from mlefit._problem.problem import Problem
 from mlefit._trace import jaxprs
 from mlefit._trace.jaxprs import Equation, Jaxpr, Marks
 
@@ -34,22 +33,7 @@ def _nudged(equation: Equation, marks: list[Marks], _: Jaxpr) -> Equation:
     return jaxprs.calling(_nudged_sum, equation, name)
 
 
-def _jittered(density: Density) -> Jaxpr:
+def jittered(density: Density) -> Jaxpr:
+    """The trace with each sum that involves a parameter nudged by one rounding error."""
     marks = [Marks(["parameter"])] * len(density.parameters)
     return jaxprs.rewrite(density.frozen.jaxpr, _nudged, marks)
-
-
-def formula_error(
-    problem: Problem, points: Array, values: Array, sets: Array | None = None
-) -> Array:
-    """How far the log-likelihood, `values`, moves when sums round otherwise."""
-    if not len(points):
-        return np.zeros(0)
-
-    def total(part: Problem) -> tuple[Array, Array]:
-        return part.variant(_jittered).partial_values(points, sets)  # type: ignore[union-attr]
-
-    jittered, lost = np.sum(problem.map(total), axis=0)
-    # On the edge of a support a nudge makes a row or two impossible, which is no loss of digits.
-    edge = (lost > 0) & (lost < problem.n_observations / problem.n_sets / 4)
-    return np.where(edge | ~np.isfinite(values), 0, np.abs(jittered - values))

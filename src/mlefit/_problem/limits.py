@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._problem.problem import Derivatives, Problem
+from mlefit._problem.problem import Problem
+from mlefit._problem.protocol import Derivatives
 
 _CHANGE = 3e-3  # in the log-likelihood over one step, which balances rounding against truncation
 _AGREEMENT = 1e-3

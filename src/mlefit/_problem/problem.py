@@ -4,33 +4,31 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from mlefit._backend import xla_programs
+from mlefit._backend import shape, xla_programs
 from mlefit._backend.function import RowFunction, typed
 from mlefit._backend.rows import Rows
 from mlefit._backend.xla_rows import HOPELESS
 from mlefit._base import Array
 from mlefit._data.intake import regroup
+from mlefit._data.sparse import dense_rows
 from mlefit._data.table import Table
-from mlefit._declare.model import Model
-from mlefit._problem import differences
+from mlefit._declare.model import Model, call_by_name
+from mlefit._errors import DataError, ModelError
+from mlefit._problem import differences, faults
 from mlefit._problem.density import Density
+from mlefit._problem.jitter import jittered
 from mlefit._problem.layout import Layout
+from mlefit._problem.protocol import Derivatives
 from mlefit._trace.jaxprs import Jaxpr
 
 _T = TypeVar("_T")
-_GROWTH = 16
-
-
-class Derivatives(NamedTuple):
-    """For each point; the gradient and Hessian are with respect to a basis, if one was given."""
-
-    value: Array
-    gradient: Array
-    hessian: Array
+_SMALLEST_SAMPLE, _ROWS_PER_PARAMETER, _GROWTH = 1024, 8, 16
+_SKETCH = 128  # rows
+_EXAMPLE_NUMBERS = 2**15
 
 
 class Problem:
@@ -55,7 +53,7 @@ class Problem:
         self.n_sets = 1 if lengths is None else len(lengths)
         self.n_rows = len(table)
         self.n_dropped = table.dropped
-        self.largest_sample = 0 if model.joint else self.n_rows // 8
+        self.largest_sample = self.n_rows // 8
         self._variants: dict[Density, Problem] = {}
         self._samples: dict[int, list[Problem]] = {}
         self.n_observations = table.n_observations
@@ -123,17 +121,15 @@ class Problem:
         problem.on_evaluation = self.on_evaluation
         return problem
 
-    def select(self, sets: Array) -> "Problem":
-        """The problem of some of the data sets."""
-        if self.lengths is None:
-            return self
-        lengths = self.lengths[sets]
-        shift = (np.cumsum(self.lengths)[sets] - np.cumsum(lengths)).repeat(lengths)
-        return self.on(self.table.take(np.arange(lengths.sum()) + shift), lengths)
-
     def only(self, index: int) -> "Problem":
         """The problem of one data set."""
-        return self if self.lengths is None else self.on(self.select(np.array([index])).table)
+        if self.lengths is None:
+            return self
+        return self.on(self.table.take(np.arange(-self.lengths[index], 0) + self._ends[index]))
+
+    @cached_property
+    def _ends(self) -> Array:
+        return np.cumsum(self.lengths)  # type: ignore[arg-type]
 
     def take(self, rows: Array) -> Table:
         """The rows at these sorted positions."""
@@ -141,8 +137,13 @@ class Problem:
 
     def samples(self, seed: int) -> list["Problem"]:
         """Ever larger samples, on which the early work is cheap. Each is spread over all rows."""
-        smallest = 1024 * 2 ** max(0, (self.size - 1).bit_length() - 5)
-        if self.largest_sample < smallest:
+        smallest = max(_SMALLEST_SAMPLE, _ROWS_PER_PARAMETER * self.size)
+        # A sparse design's rows are cheap beside its Hessian, and a sample would miss levels.
+        if (
+            self.model.joint
+            or self.n_rows < 4 * smallest
+            or self.function.is_sparse(self.table.columns)
+        ):
             return []
         if seed not in self._samples:
             sizes = [self.largest_sample // _GROWTH**level for level in range(8)]
@@ -154,6 +155,60 @@ class Problem:
                 larger = self.on(larger.take(rows.astype(int)))
                 self._samples[seed].insert(0, larger)
         return self._samples[seed]
+
+    def _spread(self, count: int) -> Array:
+        """The positions of at most so many rows in memory, evenly spaced."""
+        count = min(count, len(self.table))
+        return np.arange(count) * (len(self.table) - 1) // max(count - 1, 1)
+
+    def sketch(self) -> "Problem":
+        if self.model.joint or self.n_rows < 2 * _SKETCH:
+            return self
+        return self.on(self.table.take(self._spread(_SKETCH)))
+
+    def example_rows(self) -> Mapping[str, Array]:
+        rows = self._spread(
+            min(_SMALLEST_SAMPLE, max(_SKETCH, _EXAMPLE_NUMBERS // self.table.width))
+        )
+        columns = dense_rows(self.table.columns, rows)
+        return {name: values.reshape(len(rows), -1) for name, values in columns.items()}
+
+    def suggested_starts(self) -> Array:
+        layout, points = self.layout, []
+        if self.model.start is not None:
+            columns = {"weights": self.table.row_weights, **self.table.columns}
+            given = call_by_name(self.model.start, columns)
+            for start in [given] if isinstance(given, Mapping) else given:
+                usable = {k: v for k, v in start.items() if np.isfinite(v).all()}
+                points.append(layout.free(layout.entries.read(usable, "The model's start")))
+        return np.reshape(points, (len(points), self.size))
+
+    def coefficients(self) -> Array:
+        return self.function.coefficients
+
+    def has_one_maximum(self, point: Array) -> bool:
+        layout, rows = self.layout, self._spread(shape.ROWS)
+        columns = {name: values[rows] for name, values in self.table.columns.items()}
+        given = point, layout.fixed, layout.logarithmic, columns, len(rows)
+        return shape.has_one_maximum(self.function, *given)
+
+    def formula_error(self, points: Array, sets: Array | None = None) -> Array:
+        if not len(points):
+            return np.zeros(0)
+
+        def total(part: Problem) -> tuple[Array, Array]:
+            return part.variant(jittered).partial_values(points, sets)  # type: ignore[union-attr]
+
+        values, (moved, lost) = self.values(points, sets), np.sum(self.map(total), axis=0)
+        # On the edge of a support a nudge makes a row or two impossible, which loses no digits.
+        edge = (lost > 0) & (lost < self.n_observations / self.n_sets / 4)
+        return np.where(edge | ~np.isfinite(values), 0, np.abs(moved - values))
+
+    def impossible(self, points: Array) -> DataError:
+        return faults.impossible_rows(self, points)
+
+    def not_differentiable(self, point: Array) -> ModelError:
+        return faults.no_derivatives(self, point)
 
     def map(self, function: Callable[["Problem"], _T]) -> list[_T]:
         """Apply a function to each part of the rows that is in one memory, in order."""

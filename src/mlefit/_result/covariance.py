@@ -10,7 +10,7 @@ from mlefit._backend.local import LEAST_LEFT, sparse_slopes
 from mlefit._base import Array, whole_number
 from mlefit._errors import DataError, ModelError, suggestion
 from mlefit._problem.problem import Problem
-from mlefit._solve.solution import Solution
+from mlefit._verdict.solution import Solution
 
 _NAMES = {
     "hessian": "observed information",

@@ -13,7 +13,7 @@ from mlefit._result.covariance import Estimator, row_weights, sum_by_cluster
 from mlefit._result.freedom import Freedom, batches, factors
 from mlefit._result.information import WorkingInformation, stretches
 from mlefit._result.wald import row_lengths
-from mlefit._solve.solution import Solution
+from mlefit._verdict.solution import Solution
 
 _ALONE = 1 - 1e-6  # a leverage that counts as 1
 _COLLAPSED = 0.03  # a robust error over the model's, far above what that leverage leaves

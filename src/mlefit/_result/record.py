@@ -19,7 +19,7 @@ from mlefit._result.leverage import may_rest_on_one_unit, measure_freedom
 from mlefit._result.redundancy import count_parameters
 from mlefit._result.verdict import FitProblem, describe, few_clusters
 from mlefit._result.wald import row_lengths, wald_interval
-from mlefit._solve.solution import Solution
+from mlefit._verdict.solution import Solution
 
 
 class Source(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._problem.problem import Problem
-from mlefit._solve.solution import NO_MAXIMUM, NOT_IDENTIFIED, Solution
+from mlefit._verdict.solution import NO_MAXIMUM, NOT_IDENTIFIED, Solution
 
 _DEPENDENT = 1e-12  # an eigenvalue of the scores' correlations that is only rounding
 _MIDDLE = 2.0  # logs and logits within this of zero are well away from their bounds

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from mlefit._base import Array
 from mlefit._errors import listing
 from mlefit._problem.entries import Entries
-from mlefit._solve import solution
-from mlefit._solve.solution import Finding
+from mlefit._verdict import solution
+from mlefit._verdict.solution import Finding
 
 FEW_CLUSTERS = "few_clusters"
 
@@ -16,8 +18,8 @@ class FitProblem:
     """A reason not to take a fit at face value.
 
     Attributes:
-        kind: "not_converged", "at_bound", "not_identified", "no_maximum", "not_smooth" or
-            "few_clusters".
+        kind: "not_converged", "at_bound", "not_identified", "no_maximum", "not_smooth",
+            "many_maxima" or "few_clusters".
         parameters: the labels of the entries involved.
         message: what is wrong, and what to do.
         unbounded: whether the likelihood rises without limit, so that `loglik` means nothing.
@@ -48,9 +50,14 @@ _MESSAGES = {
         "the data do determine."
     ),
     solution.NO_MAXIMUM: (
-        "No maximum: the likelihood keeps rising towards infinite values of {names}, as under "
+        "No maximum: the likelihood keeps rising as {limits}, as under "
         "separation or where a simpler, limiting model fits best. Remove the term, fit that "
         'model, or use confint(method="profile") for a one-sided limit.'
+    ),
+    solution.MANY_MAXIMA: (
+        "Many maxima: the search ran out while it was still finding new ones nearly as high, "
+        "so a higher one may exist in {names}. Simplify the model, narrow the constraints, or give "
+        "a start with search=False to accept the maximum that it leads to."
     ),
     solution.NOT_SMOOTH: (
         "Not smooth: the maximum in {names} is on a kink, a step or an edge of the support, so "
@@ -63,6 +70,19 @@ _UNBOUNDED = (
     "model fits some rows exactly; look for constant, tied or too few data, and fix or bound the "
     "parameter. If the data differ only in their last digits, subtract their offset."
 )
+_ON_EDGE = (
+    "No maximum: the likelihood rises without limit as an end of the support meets a row, at "
+    "{values}. For such a shape the density is infinite at its end. Bound the parameter that sets "
+    "the shape, or give each value as the interval that it was rounded from, with ml.censored."
+)
+
+
+def _limits(finding: Finding, entries: Entries) -> str:
+    words = {np.inf: "infinity", -np.inf: "minus infinity"}
+    ends = [
+        f"{entries.labels[k]} runs to {words.get(end, f'{end:g}')}" for k, end in finding.limits
+    ]
+    return listing(ends) or f"{listing(entries.labels[k] for k in finding.entries)} run off"
 
 
 def describe(finding: Finding, entries: Entries, values: Array) -> FitProblem:
@@ -70,7 +90,8 @@ def describe(finding: Finding, entries: Entries, values: Array) -> FitProblem:
     labels = tuple(entries.labels[entry] for entry in finding.entries)
     shown = listing(f"{entries.labels[entry]} = {values[entry]:.4g}" for entry in finding.entries)
     template = _UNBOUNDED if finding.unbounded else _MESSAGES[finding.kind]
-    message = template.format(names=listing(labels), values=shown)
+    template = _ON_EDGE if finding.on_edge else template
+    message = template.format(names=listing(labels), values=shown, limits=_limits(finding, entries))
     return FitProblem(finding.kind, labels, message, finding.unbounded)
 
 

@@ -1,1 +1,1 @@
-"""From a problem to a maximum and a verdict on it."""
+"""Choose starts, search for the highest maximum, and have it judged."""

@@ -3,22 +3,28 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._climb.ascent import ascend
 from mlefit._errors import DataError, ModelError
+from mlefit._problem.lockstep import Member, in_lockstep
 from mlefit._problem.problem import Problem
-from mlefit._solve.ascent import ascend
-from mlefit._solve.probes import regular
-from mlefit._solve.search import FIRST_WAVE, SAME_HEIGHT, best_of, ranked_starts, unanimous
-from mlefit._solve.solution import Solution
-from mlefit._solve.solver import maximize
+from mlefit._problem.protocol import Likelihood
+from mlefit._solve.choice import best_of
+from mlefit._solve.maximum import maximize
+from mlefit._solve.solver import nothing_to_fit
+from mlefit._verdict.probes import regular
+from mlefit._verdict.solution import Solution
+
+Advance = Callable[[int], object]
 
 _ITERATIONS = 100  # a data set that needs more is solved by itself
-_SEARCHED_ROWS = 200_000  # up to this many rows in all, every data set gets its own search
-_CHUNK_NUMBERS = 2**22
-_PILOTS = 8
+_CHUNK_NUMBERS = 2**20
+_MOST_IN_LOCKSTEP = 256
+_PILOTS, _FEWEST_PILOTS = 12, 4
 
 
 @dataclass
@@ -28,7 +34,7 @@ class Solutions:
     points: Array
     value: Array
     basis: Array
-    special: dict[int, Solution] = field(default_factory=dict)  # those solved by themselves
+    special: dict[int, Solution] = field(default_factory=dict)  # those with more to say
     errors: dict[int, str] = field(default_factory=dict)
 
     @classmethod
@@ -41,110 +47,87 @@ class Solutions:
             self.points[index], float(self.value[index]), self.basis[index]
         )
 
-    def settle(self, index: int, solve: Callable[[], Solution]) -> None:
-        """Record what `solve` returns, or why it could not, without disturbing the others."""
-        try:
-            found = self.special[index] = solve()
-        except (DataError, ModelError) as error:
-            self.errors[index] = str(error)
-            self.points[index] = self.value[index] = self.basis[index] = np.nan
-        else:
-            self.points[index], self.value[index] = found.point, found.value
-            self.basis[index] = found.basis
+    def solve(
+        self, problem: Problem, sets: Array, job: Callable[[Any], Solution], advance: Advance
+    ) -> None:
+        """Record what a job returns for each data set, or why it could not."""
+
+        def attempt(member: Member) -> Solution | str:
+            try:
+                return job(member)
+            except (DataError, ModelError) as error:
+                return str(error)
+
+        for chunk in _chunks(problem, sets, copies=16, most=_MOST_IN_LOCKSTEP):
+            for index, found in in_lockstep(problem, chunk.tolist(), attempt):
+                if isinstance(found, str):
+                    self.errors[index] = found
+                    self.points[index] = self.value[index] = self.basis[index] = np.nan
+                else:
+                    self.points[index], self.value[index] = found.point, found.value
+                    self.basis[index] = found.basis
+                    if found.findings or found.others or found.notes:
+                        self.special[index] = found
+                advance(1)
+
+    def climb(self, problem: Problem, sets: Array, start: Array, advance: Advance) -> None:
+        """Climb from one start in each data set, and have the irregular ends judged."""
+        left = [sets[:0]]
+        for chunk in _chunks(problem, sets):
+            peaks = ascend(
+                problem, np.tile(start, (len(chunk), 1)), chunk, max_iterations=_ITERATIONS
+            )
+            good = regular(problem, peaks, chunk)
+            self.points[chunk], self.value[chunk] = peaks.points, peaks.value
+            self.basis[chunk] = peaks.basis
+            left.append(chunk[~good])
+            advance(int(good.sum()))
+        self.solve(
+            problem, np.concatenate(left), lambda m: _onward(m, self.points[m.index]), advance
+        )
 
 
-def chunks(problem: Problem, sets: Array, copies: int = 1) -> list[Array]:
+def _chunks(problem: Problem, sets: Array, copies: int = 1, most: int = 4096) -> list[Array]:
     """Runs of data sets small enough to keep memory bounded and a progress bar moving."""
-    rows = problem.n_rows / problem.n_sets
-    step = max(1, int(_CHUNK_NUMBERS / copies / max(8 * problem.size**2, rows, 1000)))
+    size = max(copies * problem.size**2, problem.n_rows / problem.n_sets)
+    step = int(np.clip(_CHUNK_NUMBERS / max(size, 1), 1, most))
     return [sets[start : start + step] for start in range(0, len(sets), step)]
 
 
-def refit(
-    problem: Problem,
-    start: Array,
-    advance: Callable[..., object],
-    alone: Callable[[Problem, Array], Solution],
-) -> Solutions:
-    """Climb from one start in every data set, and leave to `alone` those that end irregularly."""
+def _onward(likelihood: Likelihood, point: Array) -> Solution:
+    """Finish a climb, with no second opinion unless it leads nowhere."""
+    peaks = ascend(likelihood, point[None], max_iterations=10 * _ITERATIONS)
+    if np.isfinite(peaks.value[0] + peaks.gradient.sum()):
+        found = best_of(likelihood, peaks)
+        if found.trustworthy_value:
+            return found
+    return maximize(likelihood, np.full(likelihood.size, np.nan), seed=0)
+
+
+def refit(problem: Problem, start: Array, advance: Advance) -> Solutions:
+    """Solve resampled data sets from the original maximum."""
     solutions = Solutions.empty(problem.n_sets, problem.size)
-    for index in _climb_all(problem, start, solutions, advance):
-        solutions.settle(index, partial(alone, problem.only(index), start))
-        advance(1)
+    solutions.climb(problem, np.arange(problem.n_sets), start, advance)
     return solutions
 
 
-def from_nearby(problem: Problem, start: Array) -> Solution:
-    """Solve resampled data from the original maximum, with no second opinion."""
-    peaks = ascend(problem, start[None], max_iterations=1000)
-    if np.isfinite(peaks.value[0] + peaks.gradient.sum()):
-        return best_of(problem, peaks)
-    return maximize(problem, np.full(problem.size, np.nan), seed=0)
+def solve_all(
+    problem: Problem, hint: Array, search: bool, seed: int, advance: Advance
+) -> Solutions:
+    """Solve each data set as it would be solved alone.
 
-
-def _climb_all(
-    problem: Problem, start: Array, solutions: Solutions, advance: Callable[..., object]
-) -> list[int]:
-    """Store the regular maxima, and return the data sets that have none yet."""
-    left: list[int] = []
-    for sets in chunks(problem, np.arange(problem.n_sets)):
-        starts = np.tile(start, (len(sets), 1))
-        if np.isnan(start).any():
-            starts = ranked_starts(problem.select(sets), start, seed=0)[0][:, 0]
-        peaks = ascend(problem, starts, sets, max_iterations=_ITERATIONS)
-        good = regular(problem, peaks, sets)
-        solutions.points[sets], solutions.basis[sets] = peaks.points, peaks.basis
-        solutions.value[sets] = np.where(good, peaks.value, -np.inf)
-        left += sets[~good].tolist()
-        advance(int(good.sum()))
-    return left
-
-
-def search(problem: Problem, seed: int, advance: Callable[..., object]) -> Solutions:
-    """Fit every data set with no start.
-
-    With very many, all climb from the maximum of their pooled rows. The least typical and a few
-    others are then searched in full, and if that shows a second peak anywhere, all of them are.
+    If a few of them show that the model can have only one maximum, any climb reaches it, and
+    so the rest all climb together from one start.
     """
     solutions = Solutions.empty(problem.n_sets, problem.size)
-    everything, rng = np.arange(problem.n_sets), np.random.default_rng(seed)
-    pilots = rng.choice(everything, min(_PILOTS, problem.n_sets), replace=False)
-    plain = problem.n_rows > _SEARCHED_ROWS and problem.n_sets > 8 * _PILOTS
-    if plain and _search_sets(problem, pilots, solutions, seed, lambda _: None):
-        start = np.median(solutions.points[pilots], axis=0)
-        left = _climb_all(problem, start, solutions, advance)
-        per_row = solutions.value / problem.lengths
-        per_row[left] = np.inf
-        if _search_sets(problem, np.argsort(per_row)[:_PILOTS], solutions, seed, lambda _: None):
-            _search_sets(problem, np.array(left, dtype=int), solutions, seed, advance)
-            return solutions
-        advance(len(left) - problem.n_sets)
-    _search_sets(problem, everything, solutions, seed, advance)
+    job = partial(maximize, hint=hint, seed=seed, search=search) if problem.size else nothing_to_fit
+    order = np.random.default_rng(seed).permutation(problem.n_sets)
+    pilots, rest = order[:_PILOTS], np.sort(order[_PILOTS:])
+    solutions.solve(problem, pilots, job, advance)
+    plain = [k for k in pilots.tolist() if k not in solutions.special and k not in solutions.errors]
+    unimodal = (problem.only(k).has_one_maximum(solutions.points[k]) for k in plain)
+    if len(rest) and problem.size and len(plain) >= _FEWEST_PILOTS and all(unimodal):
+        solutions.climb(problem, rest, np.median(solutions.points[plain], axis=0), advance)
+    else:
+        solutions.solve(problem, rest, job, advance)
     return solutions
-
-
-def _search_sets(
-    problem: Problem, chosen: Array, solutions: Solutions, seed: int, advance: Callable[..., object]
-) -> bool:
-    """Search in each chosen data set. False if any turns out to have several maxima."""
-    nothing, single = np.full(problem.size, np.nan), True
-    for sets in chunks(problem, chosen, copies=16):
-        starts, feasible = ranked_starts(problem.select(sets), nothing, seed)
-        first = np.argsort(~feasible, axis=1, kind="stable")[:, :FIRST_WAVE]
-        first = np.where(np.take_along_axis(feasible, first, 1), first, first[:, :1])
-        starts = np.take_along_axis(starts, first[:, :, None], 1)
-        shape = starts.shape[:2]
-        peaks = ascend(problem, np.concatenate(starts), sets.repeat(shape[1]), None, _ITERATIONS)
-        agreed = unanimous(peaks.value.reshape(shape), peaks.strength.reshape(*shape, -1))
-        peaks = peaks[:: shape[1]]
-        good = agreed & regular(problem, peaks, sets)
-        before = solutions.value[sets]
-        solutions.points[sets], solutions.basis[sets] = peaks.points, peaks.basis
-        solutions.value[sets] = peaks.value
-        advance(int(good.sum()))
-        for index in sets[~good].tolist():
-            solutions.settle(index, partial(maximize, problem.only(index), nothing, seed))
-            single &= not solutions[index].others
-            advance(1)
-        single &= not (np.isfinite(before) & (solutions.value[sets] > before + SAME_HEIGHT)).any()
-    return single

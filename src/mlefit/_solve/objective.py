@@ -7,8 +7,8 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._errors import ModelError
 from mlefit._problem.problem import Problem
-from mlefit._solve.ascent import Landscape
-from mlefit._solve.solution import Stage
+from mlefit._problem.protocol import Landscape
+from mlefit._verdict.solution import Stage
 from mlefit.optimizers import NelderMead, Objective, Optimizer
 from mlefit.optimizers._line_search import minimize_across_kinks
 

@@ -1,130 +1,139 @@
-"""Choose starts, climb from several, and keep the best maximum that can be believed."""
-
-from dataclasses import replace
+"""Climb from more and more starts, until the evidence says that the highest maximum is found."""
 
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._problem import faults
-from mlefit._problem.problem import Problem
-from mlefit._solve.ascent import Peaks, ascend
+from mlefit._climb.ascent import Peaks, ascend
+from mlefit._problem.protocol import Likelihood
+from mlefit._solve import scans
 from mlefit._solve.candidates import Candidates
-from mlefit._solve.diagnosis import diagnose
-from mlefit._solve.probes import regular
-from mlefit._solve.solution import NOISE_MARGIN, Solution
-from mlefit._solve.spikes import find_spike, total_noise
+from mlefit._verdict.probes import regular
+from mlefit._verdict.solution import SAME_HEIGHT
 
-SAME_HEIGHT = 1e-5
-FIRST_WAVE = 6
-_SECOND_WAVE = 24
-_SCOUTING_ITERATIONS = 200
-_MOST_DIAGNOSES = 4
-_SPIKE_NOTE = (
-    "Some climbs rose higher without reaching a maximum, as where a scale collapses onto one "
-    "row or the formula loses its digits. This is the highest maximum found."
-)
+SCOUTING_ITERATIONS = 200
+LARGE_MODEL = 64  # parameters
 
-
-def ranked_starts(
-    problem: Problem, given: Array, seed: int, wary: bool = False
-) -> tuple[Array, Array]:
-    """Starts for each data set, as (sets, starts, coordinates), and which are feasible.
-
-    The best comes first, then the model's own and the origin, then ever less promising ones.
-    """
-    candidates = Candidates(problem, given, np.random.default_rng(seed), wary)
-    ruled = list(candidates.from_rule().swapaxes(0, 1)[:, :, None])
-    special = [candidates.improved(start) if np.isnan(start).any() else start for start in ruled]
-    special.append(candidates.origin())
-    drawn = candidates.random(min(64 * len(candidates.open), 320))
-    drawn, feasible = candidates.ranked(np.concatenate([*special, drawn], axis=1))
-    best = candidates.improved(drawn[:, :1])
-    if not feasible[:, 0].all():
-        # A support that moves with the parameters is found by making ever more rows possible.
-        drawn, _ = candidates.ranked(np.concatenate([best, candidates.random(2000)], axis=1))
-        bests = [candidates.improved(candidates.improved(drawn[:, [k]])) for k in range(4)]
-        drawn, _ = candidates.ranked(np.concatenate([*bests, drawn[:, :320]], axis=1))
-        best = drawn[:, :1]
-    spaced = np.array([1, 3, 7, 15, 30])
-    order = np.r_[spaced, np.setdiff1d(np.arange(2 * _SECOND_WAVE, step=2), spaced)]
-    starts = np.concatenate([best, *special, drawn[:, order[order < drawn.shape[1]]]], axis=1)
-    return starts, candidates.score(starts)[1] == 0
+_ROUGHLY = 0.03  # standard errors from the top, at which a climb's height is known
+_SAME_HILL = 0.5  # standard errors from a regular maximum, from where a climb can only end on it
+_NEAR_THE_BEST = 5.0  # in log-likelihood
+_WORTH_FINISHING = 1.0  # below the highest regular maximum
+_LAST_STEPS = 6
+_FIRST_WAVE, _WAVE, _MOST_WAVES = 5, 24, 12
+_ENOUGH_HITS = 3
+_RUGGED = 4  # maxima, among which one wave without news is no longer enough
+_WORK = 2e6  # rows times parameters, beyond which waves are smaller
 
 
-def feasible_starts(problem: Problem, given: Array, seed: int) -> Array:
-    """The feasible starts of one data set, or an error that names the impossible rows."""
-    starts, feasible = ranked_starts(problem, given, seed)
-    if not feasible.any():
-        raise faults.impossible_rows(problem, starts[0, :8])
-    return starts[0, feasible[0]]
+class Search:
+    """The ends of all climbs so far. The `leader` is the highest that is a regular maximum."""
 
+    def __init__(self, likelihood: Likelihood, candidates: Candidates) -> None:
+        self.likelihood, self.candidates = likelihood, candidates
+        self.ends: list[Peaks] = []
+        self.maxima: list[Peaks] = []  # one regular maximum of each height, highest first
+        self.heights: list[float] = []  # of every climb
+        self.hinted = 0  # how many of the first climbs came from the user's start
+        self.exhausted = False  # whether the last wave allowed still found new maxima near the best
+        self._tried: set[bytes] = set()
+        self._scanned = -np.inf
 
-def scout(problem: Problem, starts: Array, seed: int) -> Peaks:
-    """The distinct ends of climbs from a few starts, and from many more if those disagree."""
-    extra = 2 * (problem.model.start is not None)
-    first = FIRST_WAVE + extra if problem.size <= 16 else 3 if problem.size <= 200 else 2
-    peaks = _scouted(problem, starts[:first])
-    if problem.size > 64 or unanimous(peaks.value, peaks.strength):
-        return distinct(peaks)
-    more, feasible = ranked_starts(problem, np.full(problem.size, np.nan), seed, wary=True)
-    fresh = feasible[0] & ~(more[0, :, None] == starts[:first]).all(axis=2).any(axis=1)
-    if fresh.any():
-        peaks = Peaks.join([peaks, _scouted(problem, more[0, fresh][:_SECOND_WAVE])])
-    return distinct(peaks)
+    @property
+    def leader(self) -> Peaks | None:
+        return self.maxima[0] if self.maxima else None
 
+    @property
+    def best(self) -> float:
+        return float(self.maxima[0].value[0]) if self.maxima else -np.inf
 
-def _scouted(problem: Problem, starts: Array) -> Peaks:
-    return ascend(problem, starts, max_iterations=_SCOUTING_ITERATIONS)
+    def add(self, peaks: Peaks) -> bool:
+        """Take in finished climbs. True if one is a new maximum near the best."""
+        self.ends.append(peaks)
+        self.heights += peaks.value.tolist()
+        known = np.array([maximum.value[0] for maximum in self.maxima])
+        new = (np.abs(peaks.value[:, None] - known) > SAME_HEIGHT).all(axis=1)
+        fresh = peaks[new]
+        found: list[float] = []
+        for k in np.flatnonzero(regular(self.likelihood, fresh, None)) if len(fresh) else ():
+            if all(abs(fresh.value[k] - value) > SAME_HEIGHT for value in found):
+                found.append(fresh.value[k])
+                self.maxima.append(fresh[[k]])
+        self.maxima.sort(key=lambda maximum: -maximum.value[0])
+        return any(value > self.best - _NEAR_THE_BEST for value in found)
 
+    def climb(self, starts: Array, most: int | None = None) -> bool:
+        """Climb from those of the starts that are new, and `add` the ends."""
+        new = list({p.tobytes(): p for p in starts if p.tobytes() not in self._tried}.items())[
+            :most
+        ]
+        if not new:
+            return False
+        self._tried.update(key for key, _ in new)
+        starts = np.array([start for _, start in new])
+        near: tuple[Array, ...] = ()
+        if (leader := self.leader) is not None and self.likelihood.size <= LARGE_MODEL:
+            ruler = np.linalg.inv(leader.basis) / _SAME_HILL
+            near = tuple(part.repeat(len(starts), axis=0) for part in (leader.points, ruler))
+        peaks = ascend(
+            self.likelihood, starts, None, None, *near,
+            max_iterations=SCOUTING_ITERATIONS, tolerance=_ROUGHLY,
+        )  # fmt: skip
+        self.heights += [self.best] * int(np.count_nonzero(peaks.iterations < 0))
+        peaks = peaks[(peaks.iterations >= 0) & np.isfinite(peaks.value)]
+        high = peaks.value > self.best - _WORTH_FINISHING
+        for chosen, steps in ((high, SCOUTING_ITERATIONS), (~high, _LAST_STEPS)):
+            if len(at := np.flatnonzero(chosen & (peaks.distance < _ROUGHLY))):
+                peaks[at] = ascend(self.likelihood, peaks.points[at], max_iterations=steps)
+        return self.add(peaks) if len(peaks) else False
 
-def unanimous(value: Array, strength: Array) -> Array:
-    """Whether climbs, along the last axis of `value`, all ended at one height and on a peak."""
-    return (np.ptp(value, axis=-1) < SAME_HEIGHT) & (strength > 0).all(axis=(-2, -1))
+    def run(self, first: Array | None) -> None:
+        """Go on from the climbs so far, of which one began at `first`."""
+        likelihood, size = self.likelihood, self.likelihood.size
+        self._tried |= set() if first is None else {first.tobytes()}
+        starts = self.candidates.starts()
+        count = _FIRST_WAVE if size <= 16 else 2 if size <= 200 else 1
+        self._look_around(np.array([s for s in starts if s.tobytes() not in self._tried][:count]))
+        if size > LARGE_MODEL or self.is_unanimous():
+            return
+        count = int(np.clip(_WAVE * _WORK / (likelihood.n_rows * size), 6, _WAVE))
+        quiet = 0
+        for wave in range(_MOST_WAVES):
+            starts = self.candidates.starts(thorough=True)
+            if self.maxima:
+                parents = np.concatenate([maximum.points for maximum in self.maxima[:3]])
+                starts = np.concatenate([self.candidates.recombined(parents, count // 3), starts])
+            news = self.climb(starts, count)
+            news |= self._look_around(starts[:0])
+            quiet = 0 if news else quiet + 1
+            hits = sum(abs(height - self.best) < SAME_HEIGHT for height in self.heights)
+            settled = hits >= _ENOUGH_HITS and len(self.maxima) < _RUGGED
+            if quiet >= (1 if settled or not self.maxima else 2):
+                return
+            self.exhausted = wave == _MOST_WAVES - 1 and news and hits < _ENOUGH_HITS
 
+    def _look_around(self, starts: Array) -> bool:
+        """Climb from some starts, and from what can be seen from each new leader."""
+        news, parts = False, [starts.reshape(-1, self.likelihood.size)]
+        while True:
+            if (lookout := self._lookout()) is not None:
+                parts.append(scans.hills(self.likelihood, self.candidates.options, lookout))
+                parts.append(scans.range_ends(self.likelihood, lookout))
+            if not parts:
+                return news
+            news |= self.climb(np.concatenate(parts))
+            parts = []
 
-def distinct(peaks: Peaks) -> Peaks:
-    """One peak of each height, highest first: the earliest, unless a later one is sharper."""
-    order = np.argsort(-peaks.value, kind="stable")
-    breaks = np.flatnonzero(~(np.diff(peaks.value[order]) > -SAME_HEIGHT)) + 1
-    blunt = ~(peaks.strength.min(axis=1) > 1e-12)
-    return peaks[[min(tied, key=lambda k: (blunt[k], k)) for tied in np.split(order, breaks)]]
+    def _lookout(self) -> Array | None:
+        """The leader, or failing that the highest end, unless that has been looked out from."""
+        if self.leader is None and (not self.ends or self._scanned > -np.inf):
+            return None
+        peaks = self.leader or Peaks.join(self.ends)
+        k = int(peaks.value.argmax())
+        if not np.isfinite(peaks.value[k]) or abs(peaks.value[k] - self._scanned) < SAME_HEIGHT:
+            return None
+        self._scanned = peaks.value[k]
+        return peaks.points[k]
 
-
-def best_of(problem: Problem, peaks: Peaks) -> Solution:
-    """The highest regular peak, unless a bound, ridge, kink or finite asymptote is higher."""
-    sets = np.zeros(len(peaks.value), dtype=int)
-    is_regular = regular(problem, peaks, sets)
-    maxima = [peaks.solution(k) for k in np.flatnonzero(is_regular).tolist()]
-    doubtful: list[Solution] = []
-    usable = np.isfinite(peaks.value + peaks.gradient.sum(axis=1))
-    rest = peaks[~is_regular & usable]
-    noise = total_noise(problem, rest.points)
-    diagnosed = 0
-    for k in np.argsort(NOISE_MARGIN * noise - rest.value):
-        ceiling = max((found.height for found in maxima), default=-np.inf) + SAME_HEIGHT
-        point = rest.points[k]
-        if rest.value[k] < ceiling:
-            continue
-        if spike := find_spike(problem, point):
-            doubtful.append(spike)
-        elif rest.value[k] - NOISE_MARGIN * noise[k] > ceiling and diagnosed < _MOST_DIAGNOSES:
-            if rest.iterations[k] >= _SCOUTING_ITERATIONS:
-                point = ascend(problem, point[None]).points[0]
-            found, diagnosed = diagnose(problem, point), diagnosed + 1
-            found = replace(
-                found, noise=max(found.noise, total_noise(problem, found.point[None])[0])
-            )
-            (maxima if found.trustworthy_value else doubtful).append(found)
-    if not maxima and not doubtful:
-        raise faults.no_derivatives(problem, peaks.points[0])
-    if not maxima:
-        return max(doubtful, key=lambda found: (found.findings[0].unbounded, found.value))
-    maxima.sort(key=lambda found: SAME_HEIGHT * bool(found.findings) - found.height)
-    best = maxima[0]
-    others: list[tuple[Array, float]] = []
-    for found in maxima[1:]:
-        above = others[-1][1] if others else best.value
-        if not found.findings and found.value < above - SAME_HEIGHT - 10 * best.noise:
-            others.append((found.point, found.value))
-    spiky = not best.findings and any(found.value > best.value for found in doubtful)
-    return replace(best, others=tuple(others), notes=(_SPIKE_NOTE,) * spiky)
+    def is_unanimous(self) -> bool:
+        """Whether all climbs ended at one height."""
+        heights = [height for height in self.heights if height > -np.inf]
+        return len(heights) > 1 and max(heights) - min(heights) < 100 * SAME_HEIGHT

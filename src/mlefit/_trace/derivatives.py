@@ -30,7 +30,7 @@ Slopes = dict[int, Node]  # by direction, without the zeros
 _NONE: Slopes = {}
 _MOST_SLOPES = 25_000
 _STEPS = {"floor", "ceil", "sign", "round_away", "round_even", "stop", "root"}
-_UNCHANGED = {"copy", "copy_p", "real", "optimization_barrier"}
+_UNCHANGED = {"copy", "copy_p", "real", "optimization_barrier", "stage"}
 
 
 def _hypot(x: Node, y: Node) -> list[Node]:
@@ -54,18 +54,8 @@ def scalar_rule(equation: Equation) -> Any:
     result = equation.outvars[0].aval.dtype
     if name in _UNCHANGED and len(equation.invars) == 1:
         return lambda x: x
-    if name == "select_n":
-        return _select
-    if name == "one_minus_square":
-        return lambda x: apply("mul", apply("sub", ONE, x), apply("add", ONE, x))
-    if name == "polynomial":  # JAX's, whose coefficients are operands
-        return lambda x, *terms: reduce(
-            lambda total, term: apply("add", apply("mul", total, x), term), terms[::-1]
-        )
-    if name == "clamp":
-        return lambda low, x, high: apply("min", apply("max", x, low), high)
-    if name == "pow":
-        return lambda x, power: apply("pow", x, apply("convert", power, detail=x.kind))
+    if name in _COMPOSED:
+        return _COMPOSED[name]
     detail = None
     if name == "convert_element_type":
         name, detail = "convert", result.kind
@@ -92,6 +82,27 @@ def _select(which: Node, *cases: Node) -> Node:
     return chosen
 
 
+def _polynomial(x: Node, *coefficients: Node) -> Node:
+    if all(node.op == "constant" for node in coefficients):
+        return apply("horner", x, detail=tuple(float(node.detail) for node in coefficients))
+    return reduce(lambda total, term: _multiply_add(total, x, term), coefficients[::-1])
+
+
+def _multiply_add(a: Node, b: Node, c: Node) -> Node:
+    return apply("add", apply("mul", a, b), c)
+
+
+_COMPOSED: dict[str, Callable[..., Node]] = {
+    "select_n": _select,
+    "clamp": lambda low, x, high: apply("min", apply("max", x, low), high),
+    "pow": lambda x, power: apply("pow", x, apply("convert", power, detail=x.kind)),
+    "polynomial": _polynomial,
+    "fmuladd": _multiply_add,
+    "log2": lambda x: apply("div", apply("log", x), constant(math.log(2))),
+    "one_minus_square": lambda x: apply("mul", apply("add", ONE, x), apply("sub", ONE, x)),
+}
+
+
 @cache
 def _traced_partial(op: str, detail: Any, kinds: tuple[str, ...], position: int) -> Jaxpr | str:
     """JAX's derivative of an operation in one operand, or its reason for having none."""
@@ -112,9 +123,9 @@ def _traced_partial(op: str, detail: Any, kinds: tuple[str, ...], position: int)
 def _partial(node: Node, position: int) -> Node:
     if node.op == "mul":
         return node.operands[1 - position]
-    if node.op == "polynomial":
+    if node.op == "horner":
         slopes = tuple(power * c for power, c in enumerate(node.detail))[1:]
-        return apply("polynomial", node.operands[0], detail=slopes)
+        return apply("horner", node.operands[0], detail=slopes)
     kinds = tuple(operand.kind for operand in node.operands)
     traced = _traced_partial(node.op, node.detail, kinds, position)
     if isinstance(traced, str):

@@ -178,7 +178,7 @@ _REWRITES: dict[str, Callable[..., Node | None]] = {
     "max": lambda a, b, _: b if a.op == "constant" and a.detail == -np.inf else None,
     "convert": lambda a, kind: a if a.kind == kind else None,
     "integer_pow": _integer_power,
-    "polynomial": _polynomial,
+    "horner": _polynomial,
 }
 
 

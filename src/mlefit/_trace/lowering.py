@@ -254,7 +254,7 @@ class _Lowering:
         name = jaxprs.library_name(traced)
         if name == "polynomial" and operands[0] is not None:
             coefficients = _coefficients(traced)
-            return [each(lambda x: apply("polynomial", x, detail=coefficients), operands[0])]
+            return [each(lambda x: apply("horner", x, detail=coefficients), operands[0])]
         results = self.run(traced, operands, depth)
         moving = [
             position

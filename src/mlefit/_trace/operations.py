@@ -139,7 +139,7 @@ OPERATIONS = {
         lambda x: np.array(x).view(np.int64), lambda x: lax.bitcast_convert_type(x, np.int64), "i"
     ),
     "where": Operation(np.where, lax.select),
-    "polynomial": Operation(horner, horner),
+    "horner": Operation(horner, horner),
     # A sum that the chain rule made, whose terms may be totalled over rows one by one.
     "plus": Operation(np.add, lax.add),
     "total": Operation(row_total, lambda a, b, unit: (a * b * unit).sum(axis=-1, keepdims=True)),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlefit._base import Array
-from mlefit.optimizers._damped import MAX_ITERATIONS, climb
+from mlefit._climb.newton import MAX_ITERATIONS, climb
 from mlefit.optimizers._objective import Objective
 
 

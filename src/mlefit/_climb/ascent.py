@@ -1,34 +1,19 @@
 """Climb a log-likelihood, and resolve its curvature at the top however ill-conditioned."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._problem.layout import Layout
-from mlefit._problem.problem import Derivatives
-from mlefit._solve.solution import Solution
-from mlefit.optimizers._damped import MAX_ITERATIONS, climb, spectrum
+from mlefit._climb.curvature import ILL_CONDITIONED, spectrum
+from mlefit._climb.newton import MAX_ITERATIONS, climb
+from mlefit._problem.lockstep import batched
+from mlefit._problem.protocol import Landscape
 
-ILL_CONDITIONED = 1e-7  # below this eigenvalue, the plain Hessian's inverse loses too many digits
-FLAT = 1e-26  # and below this, collinearity is exact to rounding
+FLAT = 1e-26  # an eigenvalue below which collinearity is exact to rounding
 _LONGEST_LOG_STEP = 4.0
-
-
-class Landscape(Protocol):
-    """A problem, or a problem with a penalty."""
-
-    layout: Layout
-
-    def values(self, points: Array, sets: Array | None = None) -> Array: ...
-
-    def gradients(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]: ...
-
-    def derivatives(
-        self, points: Array, sets: Array | None = None, basis: Array | None = None
-    ) -> Derivatives: ...
 
 
 @dataclass
@@ -46,37 +31,43 @@ class Peaks:
     slope: Array  # the gradient along each direction: the remaining step in standard errors
     strength: Array  # each direction's eigenvalue in the unit-diagonal information
     scale: Array  # the root of the information's diagonal
-    iterations: Array
+    iterations: Array  # negative if the climb was cut short
+
+    def __len__(self) -> int:
+        return len(self.value)
 
     def __getitem__(self, index: Any) -> "Peaks":
-        return Peaks(*(getattr(self, field.name)[index] for field in fields(self)))
+        return Peaks(*[part[index] for part in vars(self).values()])
 
     def __setitem__(self, index: Any, other: "Peaks") -> None:
-        for field in fields(self):
-            getattr(self, field.name)[index] = getattr(other, field.name)
+        for part, new in zip(vars(self).values(), vars(other).values()):
+            part[index] = new
 
     @classmethod
     def join(cls, batches: Sequence["Peaks"]) -> "Peaks":
-        return cls(*(np.concatenate([getattr(b, f.name) for b in batches]) for f in fields(cls)))
-
-    def solution(self, index: int) -> Solution:
-        """A peak that is known to be regular."""
-        return Solution(self.points[index], float(self.value[index]), self.basis[index])
+        return cls(*map(np.concatenate, zip(*(vars(batch).values() for batch in batches))))
 
     @property
     def distance(self) -> Array:
-        return np.sqrt((self.slope**2).sum(axis=-1))
+        return np.sqrt(np.vecdot(self.slope, self.slope))
 
 
+@batched
 def ascend(
     landscape: Landscape,
     points: Array,
     sets: Array | None = None,
     held: Array | None = None,
+    summits: Array | None = None,
+    rulers: Array | None = None,
+    *,
     max_iterations: int = MAX_ITERATIONS,
     **options: Any,
 ) -> Peaks:
-    """Climb from each point, leaving alone the coordinates marked in its row of `held`."""
+    """Climb from each point, leaving alone the coordinates marked in its row of `held`.
+
+    A climb is cut short once it is within 1 of its known summit, as measured by its ruler.
+    """
     count, size = points.shape
     sets = np.zeros(count, dtype=int) if sets is None else sets
     full_gradient = np.zeros_like(points)
@@ -89,6 +80,11 @@ def ascend(
         full_gradient[items] = found.gradient
         return found.value, *_without(found.gradient, found.hessian, held[items])
 
+    def reaches_summit(at: Array, items: Array) -> Array:
+        offsets = (rulers[items] @ (at - summits[items])[:, :, None])[:, :, 0]  # type: ignore[index]
+        return np.vecdot(offsets, offsets) < 1
+
+    options["pointless"] = None if summits is None else reaches_summit
     longest = np.where(landscape.layout.logarithmic, _LONGEST_LOG_STEP, np.inf)
     end = climb(evaluate, points, longest, max_iterations=max_iterations, **options)
     scale, strength, basis = _whiten(end.hessian, held)
@@ -99,8 +95,10 @@ def ascend(
         basis = basis * (~held[:, :, None] & directions[:, None, :])
     gradient = end.gradient if held is None else np.where(held, full_gradient, end.gradient)
     peaks = Peaks(end.points, end.value, gradient, basis, slope, strength, scale, end.iterations)
-    weakest = np.abs(strength).min(axis=1, initial=1)
-    weak = (weakest < ILL_CONDITIONED) & np.isfinite(slope).all(axis=1)
+    if np.abs(strength).min(initial=1) >= ILL_CONDITIONED:
+        return peaks
+    weak = (np.abs(strength) < ILL_CONDITIONED).any(axis=1) & np.isfinite(slope).all(axis=1)
+    weak &= peaks.iterations >= 0
     for _ in range(2):
         # A climb that has used up its steps is at no top whose curvature could be resolved.
         if len(at := np.flatnonzero(weak & (peaks.iterations < max(max_iterations, 1)))):
@@ -114,10 +112,15 @@ def _without(gradient: Array, hessian: Array, held: Array) -> tuple[Array, Array
     return np.where(held, 0, gradient), np.where(crossed, -np.eye(held.shape[1]), hessian)
 
 
-def _whiten(hessian: Array, held: Array | None = None) -> tuple[Array, Array, Array]:
-    usable: Any = np.isfinite(hessian).all(axis=(1, 2))
-    scale, strength, vectors = spectrum(np.where(usable[:, None, None], -hessian, 0.0), held)
-    basis = vectors / scale[:, :, None] / np.sqrt(np.maximum(np.abs(strength), 1e-16))[:, None, :]
+def _whiten(
+    hessian: Array, held: Array | None = None, orthogonal: bool = False
+) -> tuple[Array, Array, Array]:
+    bowl = -hessian
+    if not np.isfinite(bowl.sum()):
+        bowl[~np.isfinite(bowl).all(axis=(1, 2))] = 0
+    scale, strength, basis = spectrum(bowl, held, orthogonal)
+    basis /= scale[:, :, None]
+    basis /= np.sqrt(np.maximum(np.abs(strength), 1e-16))[:, None, :]
     return scale, strength, basis
 
 
@@ -143,7 +146,7 @@ def _sharpen(landscape: Landscape, peaks: Peaks, sets: Array, max_iterations: in
         initial=(first.value, *_without(first.gradient, first.hessian, flat)),
     )
     # The symmetric root keeps each new direction closest to the old one that it refines.
-    scale, eigenvalues, root = _whiten(end.hessian)
+    scale, eigenvalues, root = _whiten(end.hessian, orthogonal=True)
     root = root @ (root * scale[:, :, None] * np.sqrt(np.abs(eigenvalues))[:, None, :]).mT
     refined = basis @ root
     strength = 1 / ((peaks.scale[:, :, None] * refined) ** 2).sum(axis=1)

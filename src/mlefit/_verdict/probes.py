@@ -4,50 +4,60 @@ from typing import Any
 
 import numpy as np
 
-from mlefit._base import EPSILON, Array
-from mlefit._problem.problem import Problem
-from mlefit._solve.ascent import FLAT, Peaks
+from mlefit._base import Array
+from mlefit._climb.ascent import FLAT, Peaks, ascend
+from mlefit._problem.lockstep import batched
+from mlefit._problem.protocol import Likelihood
+from mlefit._verdict.noise import UNRESOLVED, rounding, sets_or_first, total_noise
 
 CONVERGED = 1e-3  # the largest remaining step, in standard errors
-UNRESOLVED = 0.1  # rounding that moves the log-likelihood by this much leaves nothing to measure
-
-
-def rounding(problem: Problem, points: Array, sets: Array, value: Array) -> Array:
-    """How far the log-likelihood moves when the last digits of the parameters do."""
-    count, size = points.shape
-    signs = np.where(np.random.default_rng(0).random((3, size)) < 0.5, -1, 1) * [[1], [2], [3]]
-    unit = np.spacing(np.maximum(np.abs(points), problem.layout.logarithmic))
-    nudged = points[:, None] + np.r_[signs, -signs] * unit[:, None]
-    values = problem.values(nudged.reshape(6 * count, size), sets.repeat(6)).reshape(count, 6)
-    changes = np.where(np.isfinite(values), np.abs(values - value[:, None]), 0)
-    return np.maximum(changes.max(axis=1), 4 * EPSILON * (1 + np.abs(value)))
+_NARROW = 1e-4  # an eigenvalue, below which a straight line says little about a curved ridge
+_VAGUE = 2.0  # a standard error on the log scale
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(5)
 
 
 def _relative_drops(
-    problem: Problem, points: Array, sets: Array, value: Array, moves: Array, slope: Array, t: Array
+    likelihood: Likelihood,
+    points: Array,
+    sets: Array,
+    value: Array,
+    moves: Array,
+    slope: Array,
+    t: Array,
 ) -> Array:
     """The fall on both sides, `t` standard errors out along each move, over the predicted fall."""
     offsets = np.array([[1.0], [-1.0]]) * t
     probes = points + offsets[:, :, None] * moves
-    values = problem.values(probes.reshape(-1, points.shape[1]), np.tile(sets, 2)).reshape(2, -1)
+    values = likelihood.values(
+        probes.reshape(-1, points.shape[1]), np.concatenate([sets, sets])
+    ).reshape(2, -1)
     return (value + offsets * slope - values) / (t**2 / 2)
 
 
 def _agree(drops: Array, within: float | Array) -> Array:
-    return (np.abs(drops.mean(axis=0) - 1) < within) & (np.abs(drops - 1) < 0.5).all(axis=0)
+    ahead, behind = drops - 1
+    return (np.abs(ahead + behind) < 2 * within) & (np.maximum(np.abs(ahead), np.abs(behind)) < 0.5)
 
 
-def regular(problem: Problem, peaks: Peaks, sets: Array) -> Array:
+@batched
+def regular(likelihood: Likelihood, peaks: Peaks, sets: Array | None) -> Array:
     """Whether each peak is a converged maximum with a curvature that can be believed."""
+    sets = sets_or_first(sets, len(peaks))
     definite = np.isfinite(peaks.value) & (peaks.strength > FLAT).all(axis=1)
     passed = definite & (peaks.distance < CONVERGED)
-    if not problem.size:
+    if not likelihood.size:
         return passed
+    # A bounded parameter that is hardly determined may have run to where its formula is noise.
+    variances = np.vecdot(peaks.basis, peaks.basis)
+    vague = (variances > _VAGUE**2) @ likelihood.layout.logarithmic
+    passed &= ~vague
     if len(at := np.flatnonzero(passed)):
-        passed[at] = _passes_at_a_glance(problem, peaks[at], sets[at])
+        passed[at] = _passes_at_a_glance(likelihood, peaks if passed.all() else peaks[at], sets[at])
     if len(at := np.flatnonzero(definite & ~passed & (peaks.distance < 1))):
-        noise = rounding(problem, peaks.points[at], sets[at], peaks.value[at])
-        sound = sound_directions(problem, peaks[at], sets[at], noise).all(axis=1)
+        noise = rounding(likelihood, peaks.points[at], sets[at], peaks.value[at])
+        if len(own := np.flatnonzero(vague[at])):
+            noise[own] = total_noise(likelihood, peaks.points[at[own]], sets[at[own]])
+        sound = sound_directions(likelihood, peaks[at], sets[at], noise).all(axis=1)
         passed[at] = sound & converged(peaks[at], noise) & (noise < UNRESOLVED)
     return passed
 
@@ -57,27 +67,31 @@ def converged(peaks: Peaks, noise: Array) -> Array:
     return peaks.distance**2 < np.maximum(CONVERGED**2, 20 * noise)
 
 
-def _passes_at_a_glance(problem: Problem, peaks: Peaks, sets: Array) -> Array:
+def _passes_at_a_glance(likelihood: Likelihood, peaks: Peaks, sets: Array) -> Array:
     """Two evaluations settle most fits: one bad direction spoils a blend of them all."""
-    size = problem.size
+    size = likelihood.size
     # Mix the coordinates in uneven shares: equal shares of two eigenvectors can cancel one.
     shares = (1 + 0.3 * np.sin(np.arange(size) * 2.4 + 1)) * (-1.0) ** np.arange(size)
     blend = ((shares * peaks.scale)[:, None] @ peaks.basis)[:, 0] * np.sqrt(peaks.strength)
     blend /= np.sqrt((blend**2).sum(axis=1, keepdims=True))
     moves, slope = (peaks.basis @ blend[:, :, None])[:, :, 0], (peaks.slope * blend).sum(axis=1)
     drops = _relative_drops(
-        problem, peaks.points, sets, peaks.value, moves, slope, np.ones(len(sets))
+        likelihood, peaks.points, sets, peaks.value, moves, slope, np.ones(len(sets))
     )
     coarse = (np.spacing(np.abs(peaks.points)) * peaks.scale).max(axis=1) > 1e-4
     return _agree(drops, 0.1 / size) & ~coarse & (peaks.strength.min(axis=1) > 1e-9)
 
 
-def sound_directions(problem: Problem, peaks: Peaks, sets: Array, noise: Array) -> Array:
+@batched
+def sound_directions(
+    likelihood: Likelihood, peaks: Peaks, sets: Array | None, noise: Array
+) -> Array:
     """Which of each peak's directions have the curvature that the Hessian gives them.
 
     A skewed or curved likelihood agrees with its quadratic close in, if not one standard error
     out. Along a ridge or an asymptote, the distance at which it would is lost in rounding.
     """
+    owners = sets_or_first(sets, len(peaks))
     sound: Any = ~peaks.basis.any(axis=1)
     peak, column = np.nonzero(~sound & (peaks.strength > FLAT))
     moves, slope = peaks.basis[peak, :, column], peaks.slope[peak, column]
@@ -86,8 +100,8 @@ def sound_directions(problem: Problem, peaks: Peaks, sets: Array, noise: Array) 
 
     def drops(at: Array, t: Array) -> Array:
         whose = peak[at]
-        here = peaks.points[whose], sets[whose], peaks.value[whose]
-        return _relative_drops(problem, *here, moves[at], slope[at], t)
+        here = peaks.points[whose], owners[whose], peaks.value[whose]
+        return _relative_drops(likelihood, *here, moves[at], slope[at], t)
 
     good = np.zeros(len(peak), dtype=bool)
     for factor in (1, 10, 100):
@@ -102,12 +116,38 @@ def sound_directions(problem: Problem, peaks: Peaks, sets: Array, noise: Array) 
         good[at[steep]] = np.abs((4 * near[:, steep].mean(axis=0) - far) / 3 - 1) < within[steep]
     at = np.flatnonzero(good)
     at = at[~_agree(drops(at, np.ones(len(at))), 0.25)]
-    good[at] = _curvature_explains(problem, peaks[peak[at]], sets[peak[at]], moves[at])
+    good[at] = _curvature_explains(likelihood, peaks[peak[at]], owners[peak[at]], moves[at])
+    at = at[good[at] & (peaks.strength[peak[at], column[at]] < _NARROW)]
+    good[at] = _crest_falls(
+        likelihood, peaks[peak[at]], owners[peak[at]], moves[at], noise[peak[at]]
+    )
     sound[peak, column] = good
     return sound
 
 
-def _curvature_explains(problem: Problem, peaks: Peaks, sets: Array, moves: Array) -> Array:
+def leading_coordinate(logarithmic: Array, scale: Array, direction: Array) -> int:
+    """The coordinate to hold so as to stop a direction: if it can be, one that may run off."""
+    shares = np.abs(np.nan_to_num(scale * direction))
+    eligible = logarithmic & (shares > 0.1 * shares.max())
+    return int((np.abs(direction) * eligible if eligible.any() else shares).argmax())
+
+
+def _crest_falls(
+    likelihood: Likelihood, peaks: Peaks, sets: Array, moves: Array, noise: Array
+) -> Array:
+    """Whether the profile falls on both sides. Beside a curved crest, a level one looks a peak."""
+    if not len(moves):
+        return np.zeros(0, dtype=bool)
+    logarithmic, held = likelihood.layout.logarithmic, np.asarray(~peaks.basis.any(axis=2))
+    for own, scale, move in zip(held, peaks.scale, moves):
+        own[leading_coordinate(logarithmic, scale, move)] = True
+    t = np.clip(np.sqrt(2000 * noise), 0.1, 1)
+    starts = np.concatenate([peaks.points + side * t[:, None] * moves for side in (1, -1)])
+    ends = ascend(likelihood, starts, np.tile(sets, 2), np.tile(held, (2, 1)), max_iterations=50)
+    return ((peaks.value - ends.value.reshape(2, -1)) > 0.1 * t**2 / 2 - 4 * noise).all(axis=0)
+
+
+def _curvature_explains(likelihood: Likelihood, peaks: Peaks, sets: Array, moves: Array) -> Array:
     """Whether integrating the curvature along each move gives the fall. Kinks add to it unseen."""
     if not len(moves):
         return np.zeros(0, dtype=bool)
@@ -119,11 +159,12 @@ def _curvature_explains(problem: Problem, peaks: Peaks, sets: Array, moves: Arra
         if not len(far := np.flatnonzero(~(fall < 1))):
             break
         moves[far] /= 1.5
-        fall[far] = top[far] - problem.values(points[far] + moves[far], sets[far])
-    nodes, weights = np.polynomial.legendre.leggauss(5)
+        fall[far] = top[far] - likelihood.values(points[far] + moves[far], sets[far])
     explained = -(np.tile(peaks.gradient, (2, 1)) * moves).sum(axis=1)
-    for node, weight in zip((nodes + 1) / 2, weights / 2):
-        bend = problem.derivatives(points + node * moves, sets, moves[:, :, None]).hessian[:, 0, 0]
+    for node, weight in zip((_NODES + 1) / 2, _WEIGHTS / 2):
+        bend = likelihood.derivatives(points + node * moves, sets, moves[:, :, None]).hessian[
+            :, 0, 0
+        ]
         explained -= weight * (1 - node) * bend
     # A side that has risen again has met another peak, which says nothing about this one.
     missing = np.where(fall > 0, np.abs(fall - explained), 0).reshape(2, count).sum(axis=0)

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._problem.problem import Problem
-from mlefit._solve.ascent import ascend
-from mlefit._solve.probes import rounding
+from mlefit._climb.ascent import ascend
+from mlefit._problem.protocol import Likelihood
+from mlefit._verdict.noise import rounding
 
 _NOTICEABLE = 1e-2
-_ONE_SET = np.zeros(1, dtype=int)
+
+
+def tolerance(noise: float) -> float:
+    """The least change in the log-likelihood that counts, given its rounding error."""
+    return max(1e-7, 10 * noise)
 
 
 @dataclass
@@ -29,7 +33,7 @@ class Side:
 class Walker:
     """Walks from one point, at which rounding moves the log-likelihood by `noise`."""
 
-    problem: Problem
+    likelihood: Likelihood
     point: Array
     value: float
     noise: float
@@ -37,7 +41,7 @@ class Walker:
 
     @property
     def tolerance(self) -> float:
-        return max(1e-7, 10 * self.noise)
+        return tolerance(self.noise)
 
     def departures(
         self, directions: Array, limits: Array, change: float = _NOTICEABLE
@@ -46,7 +50,7 @@ class Walker:
         change = max(change, 10 * self.tolerance)
 
         def falls(distances: Array) -> Array:
-            return self.value - self.problem.values(self.point + distances[:, None] * directions)
+            return self.value - self.likelihood.values(self.point + distances[:, None] * directions)
 
         low, high = np.log(limits) - 150, np.log(limits)
         fall = falls(limits)
@@ -63,7 +67,7 @@ class Walker:
         fall = falls(distances)
         # Far along an asymptote a density's formula loses its digits; that is no change.
         ends = self.point + distances[:, None] * directions
-        noise = rounding(self.problem, ends, np.zeros(len(ends), dtype=int), self.value - fall)
+        noise = rounding(self.likelihood, ends, None, self.value - fall)
         real = np.isinf(fall) | (np.abs(fall) > np.maximum(change, 10 * noise))
         return distances, np.where(real, fall, 0.0)
 
@@ -71,9 +75,11 @@ class Walker:
         """The best point with the pivot as in `guess`, its fall, and the gradient there."""
         if pivot is not None and self.max_iterations:
             held = np.arange(len(guess))[None] == pivot
-            end = ascend(self.problem, guess[None], None, held, self.max_iterations).points
+            end = ascend(
+                self.likelihood, guess[None], None, held, max_iterations=self.max_iterations
+            ).points
             guess = end[0]
-        value, gradient = self.problem.derivatives(guess[None])[:2]
+        value, gradient = self.likelihood.derivatives(guess[None])[:2]
         return guess, self.value - float(value[0]), gradient[0]
 
     def walk(self, direction: Array, pivot: int | None, distance: float, fall: float) -> Side:
@@ -83,7 +89,7 @@ class Walker:
             side.straight, side.level = True, self.point + distance / 2 * direction
             return side
         near, near_point = 0.0, self.point
-        logarithmic = pivot is not None and self.problem.layout.logarithmic[pivot]
+        logarithmic = pivot is not None and self.likelihood.layout.logarithmic[pivot]
         for _ in range(14 if logarithmic else 8):
             guess = self._guess(direction, near, near_point, distance)
             point, fall, gradient = self.profile(guess, pivot)
@@ -104,7 +110,7 @@ class Walker:
         return side
 
     def _is_noise(self, point: Array, fall: float) -> bool:
-        noise = rounding(self.problem, point[None], _ONE_SET, np.array([self.value - fall]))
+        noise = rounding(self.likelihood, point[None], None, np.array([self.value - fall]))
         return bool(np.isfinite(fall) and abs(fall) < 10 * noise[0])
 
     def _guess(self, direction: Array, near: float, near_point: Array, distance: float) -> Array:
@@ -112,7 +118,7 @@ class Walker:
         guesses = [near_point + (distance - near) * direction]
         if near:
             guesses.append(self.point + (near_point - self.point) * distance / near)
-        return guesses[int(self.problem.values(np.array(guesses)).argmax())]
+        return guesses[int(self.likelihood.values(np.array(guesses)).argmax())]
 
     def _fades(
         self,

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 
 from mlefit._base import Array
+from mlefit._climb.ascent import Peaks
 
 NOT_CONVERGED = "not_converged"
 AT_BOUND = "at_bound"
 NOT_IDENTIFIED = "not_identified"
 NO_MAXIMUM = "no_maximum"
 NOT_SMOOTH = "not_smooth"
+MANY_MAXIMA = "many_maxima"
 
-NOISE_MARGIN = 5
+SAME_HEIGHT = 1e-5  # a difference in log-likelihood that is none
+NOISE_MARGIN = 5  # times the rounding error, by which a height may be overstated
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Finding:
     entries: tuple[int, ...]  # whose standard errors mean nothing
     unbounded: bool = False  # the log-likelihood rises without limit
     alternatives: tuple[Array, ...] = ()  # other natural values that fit just as well
+    limits: tuple[tuple[int, float], ...] = ()  # entries that run off, and where to
+    on_edge: bool = False  # it does so as an end of the support meets a row
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,11 @@ class Solution:
     others: tuple[tuple[Array, float], ...] = ()  # lower maxima, with their values
     notes: tuple[str, ...] = ()
     stages: tuple[Stage, ...] = ()
+
+    @classmethod
+    def at(cls, peaks: Peaks, index: int) -> "Solution":
+        """A peak that is known to be regular."""
+        return cls(peaks.points[index], float(peaks.value[index]), peaks.basis[index])
 
     @property
     def height(self) -> float:

@@ -1,0 +1,125 @@
+"""Test whether a kernel can give a likelihood more than one maximum, whatever the data.
+
+It cannot if it is concave. Nor can it if, however the rows are weighted, a point with no slope is
+always the highest: that holds for the normal and the Weibull, which are concave only in other
+coordinates. Any exception needs just one more row than there are variables. So small sets of rows
+are weighted to have no slope at one setting of the variables, and tried at all the others.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from mlefit._backend.blocks import Block
+from mlefit._backend.function import RowFunction
+from mlefit._backend.passes import Runner, variables_at
+from mlefit._base import Array
+from mlefit._data.sparse import Matrix
+from mlefit._trace.graph import DATA, Node, Unsupported, ancestry
+
+ROWS = 32
+
+# The settings' distances from the maximum, in one row's standard errors.
+_NEAR, _FAR = np.geomspace(0.1, 1.2, 14), np.geomspace(2, 500, 12)
+_ACROSS_ZERO = np.array([-0.8, -1.9])  # the last two go where a sign changes, whatever the errors
+_LONGEST_LOG_ERROR, _LONGEST_LOG_STEP = 1.5, 6.0
+_MOST_VARIABLES = 2
+_WEIGHTINGS, _FEWEST_WEIGHTINGS = 96, 16
+_LEAST_WEIGHT = 1e-6
+_ROUNDING = 1e-8
+
+
+@lru_cache(maxsize=64)
+def _draws(variables: int, rows: int) -> tuple[Array, Array]:
+    """Offsets for the settings, and for each trial a near setting and some rows."""
+    random, sizes = np.random.default_rng(0), np.r_[_NEAR, _FAR]
+    count = _WEIGHTINGS << min(variables, _MOST_VARIABLES)  # one in 2^k has positive weights
+    chosen = random.integers(rows, size=(count, variables + 1))
+    trials = np.c_[np.arange(count) % len(_NEAR), chosen]
+    return random.normal(size=(variables, len(sizes))) * sizes, trials
+
+
+@lru_cache(maxsize=256)
+def _data_in(kernel: Node) -> tuple[Node, ...]:
+    return tuple(node for node in ancestry([kernel]) if node.op == "leaf" and node.reads == DATA)
+
+
+def has_one_maximum(
+    density: RowFunction,
+    point: Array,
+    fixed: Array,
+    logarithmic: Array,
+    columns: Mapping[str, Matrix],
+    count: int,
+) -> bool:
+    """The test, on `count` rows, at settings around a maximum. False where it cannot be made."""
+    split = density.split
+    if split is None or (places := density.chain.places) is None:
+        return False
+    try:
+        value_runner, slope_runner = density.value_runner, density.slope_runner
+    except Unsupported:
+        return False
+    block = Block(split.predictors, columns, (count,))
+    singles, moving = len(split.singles), len(split.singles) + len(split.predictors)
+    here = variables_at(split, block, density.chain.slots(point[None], fixed))
+
+    def evaluate(runner: Runner, variables: Array | list[Array]) -> Array:
+        found = runner.program(*variables, *here[moving:], *block.data(runner.data))
+        results = np.empty((len(found), len(variables[0]), count))
+        for target, result in zip(results, found):
+            target[:] = result
+        return results
+
+    offsets, trials = _draws(moving, count)
+    slopes = evaluate(slope_runner, here[:moving])[:, 0]
+    errors = np.sqrt(count / np.vecdot(slopes, slopes))
+    is_log = np.zeros(split.moving + 1, dtype=bool)
+    is_log[places] = logarithmic
+    is_log = is_log[[*split.singles, *[-1] * len(split.predictors)]]
+    errors = np.where(is_log, np.minimum(errors, _LONGEST_LOG_ERROR), errors)
+    limits = np.where(is_log, _LONGEST_LOG_STEP, np.inf)[:, None]
+    anchors = trials[: offsets.shape[1], 1]  # the rows whose predictors the settings start from
+    centres = np.array([values[0].take(anchors, mode="clip") for values in here[:moving]])
+    steps = errors[:, None] * offsets
+    steps[:, -2:] = centres[:, -2:] * _ACROSS_ZERO
+    settings = centres + np.minimum(np.maximum(steps, -limits), limits)
+    values = evaluate(value_runner, settings[:, :, None])[0]
+    if not np.isfinite(values[: len(_NEAR)]).all():  # as where the support moves
+        return False
+    slopes = evaluate(slope_runner, settings[:, :, None])
+
+    moves = settings.T - settings.T[:, None]  # from each setting to each other
+    if _lies_below(values, values[:, None], moves @ slopes.swapaxes(0, 1)):
+        return True
+    # With covariates inside the kernel, exceptions are too rare to be found among so few rows.
+    varied = sum(len(set(data.tolist())) > 2 for data in block.data(_data_in(split.results[0])))
+    if not singles or moving > _MOST_VARIABLES or varied > 1:
+        return False
+    if split.predictors:  # rows have predictors of their own, in which it must then be concave
+        others = np.concatenate([settings[:singles], settings[singles:, ::-1]])
+        rise = np.einsum("vs,vsr->sr", others - settings, slopes)
+        if not _lies_below(evaluate(value_runner, others[:, :, None])[0], values, rise):
+            return False
+    return _level_points_are_highest(values, slopes.transpose(1, 2, 0) * errors, trials)
+
+
+def _lies_below(values: Array, base: Array, rise: Array) -> bool:
+    """Whether values are under the tangent planes, where those exist."""
+    margin = _ROUNDING * (1 + np.abs(base) + np.abs(rise))
+    return not (values > base + rise + margin).any() and bool(np.isfinite(margin).mean() > 0.5)
+
+
+def _level_points_are_highest(values: Array, slopes: Array, trials: Array) -> bool:
+    """Values are (settings, rows), and slopes have a further axis over the variables."""
+    origins, rows = trials[:, :1], trials[:, 1:]
+    size = rows.shape[1]
+    others = np.arange(size - 1) + (np.arange(size - 1) >= np.arange(size)[:, None])
+    weights = np.linalg.det(slopes[origins[:, :, None], rows[:, others]]) * (-1) ** np.arange(size)
+    weights /= (weights @ np.ones(size))[:, None]  # by Cramer's rule
+    chosen = np.flatnonzero((weights > _LEAST_WEIGHT) @ np.ones(size) == size)
+    heights = (weights[chosen, None] @ values.T[rows[chosen]])[:, 0]
+    level = heights[np.arange(len(chosen)), origins[chosen, 0], None]
+    higher = heights > level + _ROUNDING * (1 + np.abs(level))
+    return len(chosen) >= _FEWEST_WEIGHTINGS and not higher.any()

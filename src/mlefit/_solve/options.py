@@ -1,0 +1,111 @@
+"""Plausible values for each parameter's coordinates, from the data's own scales."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._declare.constraints import to_free
+from mlefit._problem.layout import Layout
+from mlefit._trace.parameters import Piece
+
+_PLAIN = np.array([0.0, 0.01, 0.1, 0.3, 0.5, 1, 2, 5, 20, -0.01, -0.1, -0.3, -1, -3])
+_PLAIN_LOGS = np.array([-3.0, -1, 1, 2, 5])
+_QUANTILES = np.array([0, 0.03, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 0.97, 1])
+_BEYOND = np.array([[0.05], [1.0]])  # standard deviations outside the data
+_MOST_COLUMNS, _MOST_OPTIONS = 6, 100
+
+
+def _finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0.0)
+
+
+def _magnitudes(columns: Mapping[str, Array]) -> tuple[Array, Array]:
+    """Locations and positive scales that a parameter of these data might have."""
+    narrow = sorted(columns.values(), key=lambda values: values.shape[1])
+    data = np.concatenate([values[:, :3].T for values in narrow])[:_MOST_COLUMNS]
+    data = np.sort(_finite(data))
+    quantiles = data.T[np.rint(_QUANTILES * (data.shape[1] - 1)).astype(int)]
+    mean = data.sum(axis=1) / data.shape[1]
+    centred = data - mean[:, None]
+    spread, size = np.sqrt(np.vecdot(centred, centred) / data.shape[1]), np.abs(mean)
+    outside = quantiles[0] - _BEYOND * spread, quantiles[-1] + _BEYOND * spread
+    locations = [*quantiles[1:-1], mean, *outside[0], *outside[1], quantiles[0] / 2]
+    middle = (quantiles[7] - quantiles[3]) / 1.35
+    scales = [spread, spread / 3, spread / 10, middle, spread**2, 1 / spread, 1 / size]
+    scales += [size, 3 / spread, size / spread, spread[0] / spread]
+    return np.concatenate(locations), np.concatenate(scales)
+
+
+class Options:
+    """`columns` holds some rows of each column, as (rows, width)."""
+
+    def __init__(self, layout: Layout, columns: Mapping[str, Array], rng: np.random.Generator):
+        self.layout, self.columns, self.rng = layout, columns, rng
+        self.locations, self.scales = _magnitudes(columns)
+        self._pools: dict[object, Array] = {}
+        self._vectors: dict[str, Array] = {}
+
+    @cached_property
+    def _log_scales(self) -> Array:
+        return np.log(self.scales)
+
+    def pool(self, piece: Piece) -> Array:
+        """Values for any one of a parameter's coordinates. Like ones are neighbours."""
+        logarithmic = self.layout.logarithmic[self.layout.coordinates[piece.name]]
+        if piece.elementwise and logarithmic[0]:
+            kind: object = piece.constraint.bounds()
+        else:
+            kind = "real" if piece.elementwise or not logarithmic.any() else "coupled"
+        if kind not in self._pools:
+            pool = np.concatenate(self._parts(kind))
+            self._pools[kind] = pool[np.isfinite(pool)]
+        return self._pools[kind]
+
+    def _parts(self, kind: object) -> list[Array]:
+        if kind == "coupled":
+            return [self.locations, self._log_scales, _PLAIN]
+        if not isinstance(kind, tuple):
+            return [self.locations, self.scales, -self.scales, self._log_scales, _PLAIN]
+        parts = [to_free(np.concatenate([self.locations, self.scales, _PLAIN]), *kind), _PLAIN_LOGS]
+        if all(kind) and np.isinf(kind).any():  # distances from a bound that is not zero
+            parts.append(np.sign(sum(kind)) * self._log_scales)
+        return parts
+
+    def of(self, piece: Piece) -> Array:
+        """Values for all of a parameter's coordinates, as (options, coordinates)."""
+        if piece.size == 1:
+            return self.pool(piece)[:, None]
+        if piece.name not in self._vectors:
+            self._vectors[piece.name] = self._drawn(piece)
+        return self._vectors[piece.name]
+
+    def _drawn(self, piece: Piece) -> Array:
+        pool, rng, size = self.pool(piece), self.rng, piece.size
+        logarithmic = self.layout.logarithmic[self.layout.coordinates[piece.name]]
+        kept = rng.permutation(3 * len(pool))[: _MOST_OPTIONS if size > 4 else None]
+        kinds, places = np.divmod(kept[:, None], len(pool))
+        near = places + rng.integers(-6, 7, (len(kept), size))
+        varied = pool[near.clip(0, len(pool) - 1)]
+        if not piece.elementwise and logarithmic.any() and not logarithmic.all():
+            gaps = _finite(self._log_scales)
+            varied = np.where(logarithmic, rng.choice(gaps, near.shape), varied)
+        # Each is the first coordinate alone, all of them equal, or a run of neighbours.
+        plain = pool[places] * ((kinds == 1) | (np.arange(size) == 0))
+        small = rng.normal(size=(8, size)) / 2
+        by_column = self._by_column(piece, bool(logarithmic[0]))
+        return np.concatenate([np.where(kinds == 2, varied, plain), small, *by_column])
+
+    def _by_column(self, piece: Piece, logarithmic: bool) -> Iterator[Array]:
+        """Options for a parameter that has one entry, or row, per column of a matrix."""
+        for values in self.columns.values():
+            width = values.shape[1]
+            if width != piece.constraint.shape[0] or width > piece.size:
+                continue
+            mean, spread = values.mean(axis=0), values.std(axis=0)
+            slopes = self.rng.normal(size=(8, width)) / np.sqrt(width) / np.hypot(mean, spread)
+            own = np.log(spread)[None] if logarithmic else np.vstack([mean, slopes])
+            options = np.zeros((len(own), piece.size))
+            options[:, :width] = _finite(own)
+            yield options

@@ -1,0 +1,101 @@
+"""Look out from a maximum along each coordinate, for hills that no climb has visited."""
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._climb.ascent import ascend
+from mlefit._problem.protocol import Likelihood
+from mlefit._solve.options import Options
+
+_MOST_COORDINATES, _MOST_PLACES = 24, 32
+_ACROSS_A_RANGE = np.log(1 / np.linspace(0.97, 0.03, 24) - 1)  # logits
+_BEYOND_THE_SCALES = np.array([0.7, 1.4, 2.1])  # in logs
+_NEAR_THE_ENDS = np.array([-3.0, 3.0])  # logits
+_ROUGH = 3  # hills, which show that there are more between the places looked at
+_FINER, _WELL_RESOLVED = (8, 4), 6  # subdivisions, until there are so many places to a hill
+_RELIEF = 1e-3
+_MOST_HILLS, _MOST_PITS = 4, 2
+
+
+def _two_sided(likelihood: Likelihood) -> Array:
+    layout = likelihood.layout
+    ends = np.isfinite(layout.entries.low) & np.isfinite(layout.entries.high)
+    return ends[layout.owners] & (layout.owners >= 0)
+
+
+def range_ends(likelihood: Likelihood, point: Array) -> Array:
+    """Points near both ends of each bounded range, where the other coordinates have adapted."""
+    coordinates = np.flatnonzero(_two_sided(likelihood))[:_MOST_COORDINATES].repeat(2)
+    held = np.arange(len(point)) == coordinates[:, None]
+    starts = np.where(held, np.resize(_NEAR_THE_ENDS, len(held))[:, None], point)
+    if not len(starts):
+        return starts
+    return ascend(likelihood, starts, None, held, max_iterations=8, tolerance=2.0).points
+
+
+def hills(likelihood: Likelihood, options: Options, point: Array) -> Array:
+    """Starts on the highest hills that lie along a coordinate from the point.
+
+    Among many hills the deepest pits are starts too, as a change of sign may make peaks of them.
+    """
+    grids, starts = _grids(likelihood, options, point), [np.zeros((0, len(point)))]
+    for finer in (*_FINER, 0):
+        if not grids:
+            break
+        lines = [_line(point, coordinate, grid) for coordinate, grid in grids.items()]
+        ends = np.cumsum([len(line) for line in lines])[:-1]
+        heights, rough = np.split(likelihood.values(np.concatenate(lines)), ends), {}
+        for (coordinate, grid), line, height in zip(grids.items(), lines, heights):
+            tops = _tops(height)
+            if (
+                len(tops) >= _ROUGH
+                and finer
+                and (finer == _FINER[0] or len(tops) * _WELL_RESOLVED > len(grid))
+            ):
+                places = np.arange((len(grid) - 1) * finer + 1) / finer
+                rough[coordinate] = np.interp(places, np.arange(len(grid)), grid)
+                continue
+            starts.append(line[tops[grid[tops] != point[coordinate]][:_MOST_HILLS]])
+            if len(tops) >= _ROUGH:
+                starts.append(
+                    line[_tops(np.where(np.isfinite(height), -height, -np.inf))[:_MOST_PITS]]
+                )
+        grids = rough
+    return np.concatenate(starts)
+
+
+def _line(point: Array, coordinate: int, grid: Array) -> Array:
+    line = point[None].repeat(len(grid), axis=0)
+    line[:, coordinate] = grid
+    return line
+
+
+def _grids(likelihood: Likelihood, options: Options, point: Array) -> dict[int, Array]:
+    """Rising places for each coordinate, with its own value among them."""
+    layout, two_sided = likelihood.layout, _two_sided(likelihood)
+    grids: dict[int, Array] = {}
+    scanned = np.flatnonzero(~likelihood.coefficients())[:_MOST_COORDINATES]
+    for piece in layout.pieces:
+        at = layout.coordinates[piece.name]
+        if not len(own := scanned[(scanned >= at.start) & (scanned < at.stop)]):
+            continue
+        pool = np.sort(options.pool(piece))
+        places = [pool[np.arange(_MOST_PLACES) * (len(pool) - 1) // (_MOST_PLACES - 1)]]
+        if two_sided[own[0]]:
+            places = [places[0][::2], _ACROSS_A_RANGE]
+        elif piece.elementwise and layout.logarithmic[own[0]]:
+            places.append(pool[-1] + _BEYOND_THE_SCALES)
+        grids |= {k: np.unique(np.concatenate([*places, point[k, None]])) for k in own.tolist()}
+    return grids
+
+
+def _tops(heights: Array) -> Array:
+    """The places of the inner local maxima, highest first. A level top counts once."""
+    changes = np.diff(heights)
+    steps = np.flatnonzero(np.abs(changes) > _RELIEF)
+    turns = np.flatnonzero((changes[steps[:-1]] > 0) & (changes[steps[1:]] < 0))
+    tops = np.array(
+        [a + 1 + heights[a + 1 : b + 1].argmax() for a, b in zip(steps[turns], steps[turns + 1])],
+        dtype=int,
+    )
+    return tops[np.argsort(-heights[tops], kind="stable")]
