@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from jax import random
@@ -148,3 +149,13 @@ def test_slopes_that_jax_writes_with_helpers_of_its_own(name, uncompiled):
     expected = abs(jax.grad(function)(0.4)) * fit.standard_errors["mu"]
     found = fit.predict(function=function).standard_errors["prediction"]
     np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [0.004, 0.02, 3.0, 190.0, 5e4])
+def test_gamma_residuals_keep_their_digits_in_both_tails(shape, uncompiled):
+    y = shape * np.exp(np.linspace(-30, 7, 40) / np.sqrt(1 + shape))
+    fit = ml.fit(ready.gamma, y, fixed={"shape": shape, "scale": 1.0})
+    for value, residual in zip(y, fit.residuals()):
+        ends = (0, value) if residual < 0 else (value, mpmath.inf)
+        tail = mpmath.log(mpmath.gammainc(shape, *ends, regularized=True))
+        assert stats.norm.logsf(abs(residual)) == pytest.approx(float(tail), rel=1e-10)

@@ -43,12 +43,19 @@ def typed(values: Matrix, dtype: str) -> Array:
 class RowFunction:
     """It runs in NumPy if it splits, and otherwise in XLA. A `joint` one sees whole columns.
 
-    Points are (rows, coordinates), or have one row that serves for all.
+    Points are (rows, coordinates), or have one row that serves for all. One for `values_only` has
+    no slopes.
     """
 
     def __init__(
-        self, frozen: Frozen, pieces: Sequence[Piece], columns: Sequence[Column], joint: bool
+        self,
+        frozen: Frozen,
+        pieces: Sequence[Piece],
+        columns: Sequence[Column],
+        joint: bool,
+        values_only: bool = False,
     ) -> None:
+        self.values_only = values_only
         self.frozen, self.pieces, self.columns, self.joint = frozen, pieces, columns, joint
         self.size = sum(piece.size for piece in pieces)
         self.shape: tuple[int, ...] = frozen.jaxpr.out_avals[0].shape
@@ -56,15 +63,21 @@ class RowFunction:
 
     @classmethod
     def of(
-        cls, frozen: Frozen, pieces: Sequence[Piece], columns: Sequence[Column], joint: bool
+        cls,
+        frozen: Frozen,
+        pieces: Sequence[Piece],
+        columns: Sequence[Column],
+        joint: bool,
+        values_only: bool = False,
     ) -> "RowFunction":
         """The function, with all that was made for it before."""
-        key = frozen, *(piece.key() for piece in pieces)
-        return remembered(key, lambda: cls(frozen, pieces, columns, joint))
+        key = frozen, values_only, *(piece.key() for piece in pieces)
+        return remembered(key, lambda: cls(frozen, pieces, columns, joint, values_only))
 
     @cached_property
     def split(self) -> Split | None:
-        return None if self.joint else split(self.frozen.jaxpr, self.pieces, self.columns)
+        given = self.frozen.jaxpr, self.pieces, self.columns, self.values_only
+        return None if self.joint else split(*given)
 
     @cached_property
     def chain(self) -> Chain:

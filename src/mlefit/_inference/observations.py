@@ -54,10 +54,9 @@ def digest_rows(
 
 def _summed(marked: Callable[[Problem], tuple[Array, Array]], part: Problem) -> tuple[float, int]:
     mask, values = marked(part)
-    weights = None if part.table.weights is None else part.table.weights[mask]
-    count = mask.sum() if weights is None else weights.sum()
+    weights = part.table.row_weights[mask]
     # The checksum of a zero is zero, and zeros are what is most often marked.
-    return float(count), _checksum(values[mask] + np.pi, weights)
+    return float(weights.sum()), _checksum(values[mask] + np.pi, weights)
 
 
 def _intervals(part: Problem) -> tuple[Array, Array]:

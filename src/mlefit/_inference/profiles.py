@@ -18,6 +18,7 @@ from mlefit._inference.quantities import Pinning, Quantities
 from mlefit._inference.rays import falls_of
 from mlefit._result.record import Record
 
+_SMOOTH_PATH = 4  # steps
 _LEVELLED = 0.02  # a fall that looks like none in a plot
 
 
@@ -99,6 +100,14 @@ def _heights(pinning: Pinning, rays: list[Ray], grid: Array) -> Array:
     visited = np.array([step.point for ray in rays for step in ray.path])
     order = np.argsort(places)
     between = np.transpose([np.interp(targets, places[order], x) for x in visited[order].T])
+    if all(ray.status == "crossed" and 1 < len(ray.path) <= _SMOOTH_PATH for ray in rays):
+        # A profile that was found so readily bends gently, so a parabola saves most climbs a step.
+        three = [order[0], 0, order[-1]]
+        spots, wanted = ((x - places[0]) / np.ptp(places) for x in (places[three], targets))
+        between = (
+            np.vander(wanted, 3) @ np.linalg.pinv(np.vander(spots)) @ (visited[three] - visited[0])
+        )
+        between += visited[0]
     nearest = visited[np.abs(targets[:, None] - places).argmin(axis=1)]
     pinned = pinning.maximize(np.zeros(len(grid), dtype=int), targets[:, None], [between, nearest])
     falls_of(pinning, pinned, np.zeros((len(grid), 1)))

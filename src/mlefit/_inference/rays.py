@@ -78,13 +78,14 @@ def _advance(ray: Ray, found: Pinned, fall: float, noise: float) -> None:
         return ray.run_out()
 
     root = np.sqrt(2 * max(fall, 0))
-    if root > ray.root:
-        ray.beyond = t
-    else:
-        ray.record(found.points, fall)
-    on_target = ray.reach(found, inside=root <= ray.root)
     miss = abs(root - ray.root)
-    if miss < 1e-6 + 10 * noise or ray.beyond - ray.inside < 1e-9 * t:
+    arrived = miss < 1e-6 + 10 * noise
+    if root <= ray.root or arrived:
+        ray.record(found.points, fall)
+    else:
+        ray.beyond = t
+    on_target = ray.reach(found, inside=root <= ray.root)
+    if arrived or ray.beyond - ray.inside < 1e-9 * t:
         ray.status = "crossed" if on_target and miss <= 1e-2 else "edge"
         ray.settled = bool(found.settled)
         return

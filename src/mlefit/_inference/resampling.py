@@ -64,10 +64,10 @@ def _tallies(picks: Array) -> Array:
     return np.bincount(places.ravel(), minlength=picks.size).reshape(picks.shape)
 
 
-def _counted(problem: Problem, table: Table, counts: Array, weights: Array | None) -> Problem:
+def _counted(problem: Problem, table: Table, counts: Array, weights: Array) -> Problem:
     """A data set for each row of counts. A row drawn several times appears once, with a weight."""
     sets, rows = np.nonzero(counts)
-    drawn = counts[sets, rows] * (1.0 if weights is None else weights[rows])
+    drawn = counts[sets, rows] * weights[rows]
     lengths = np.bincount(sets, minlength=len(counts))
     return problem.on(replace(table.take(rows), weights=drawn), lengths)
 
@@ -109,7 +109,7 @@ def block_draws(problem: Problem, rng: np.random.Generator, length: int) -> Draw
     def draw(count: int) -> Problem:
         starts = rng.integers(total, size=(count, -(-total // length), 1))
         rows = (starts + np.arange(length)).reshape(count, -1)[:, :total] % total
-        return _counted(problem, table, _tallies(rows), table.weights)
+        return _counted(problem, table, _tallies(rows), table.row_weights)
 
     return draw
 

@@ -87,7 +87,9 @@ class RowRule:
         self.places = consecutive({name: math.prod(shape) for name, shape in self.shapes.items()})
         marks = [Marks()] * len(parameters) + [Marks([column.name]) for column in columns]
         self.reads = jaxprs.flow(frozen.jaxpr, marks)(frozen.jaxpr.jaxpr.outvars[0]) - {_EXTRA}
-        self._function = RowFunction.of(frozen, self.layout.pieces, columns, problem.model.joint)
+        self._function = partial(
+            RowFunction.of, frozen, self.layout.pieces, columns, problem.model.joint
+        )
 
     def _rows(self, columns: Columns, extra: Any) -> tuple[Array, Columns, int]:
         count = next(iter(columns.values())).shape[0]
@@ -96,7 +98,8 @@ class RowRule:
 
     def flat(self, points: Array, columns: Columns, extra: Any = 0.0) -> Array:
         """The raveled results. `points` has a row for each row, or is one point for all."""
-        return self._function.values(np.atleast_2d(points), *self._rows(columns, extra))
+        function = self._function(values_only=True)
+        return function.values(np.atleast_2d(points), *self._rows(columns, extra))
 
     def linearized(
         self, delta: Delta, columns: Columns, extra: float, sloped: bool
@@ -105,7 +108,8 @@ class RowRule:
 
         A result that is the same in all rows may come once, with a single value.
         """
-        function, (fixed, given, count) = self._function, self._rows(columns, extra)
+        function = self._function(values_only=not sloped)
+        fixed, given, count = self._rows(columns, extra)
         if function.split is not None and is_linear(function.split):
             with contextlib.suppress(Unsupported):
                 near = Neighbourhood(function, delta.point, fixed, delta.root, sloped)
@@ -115,7 +119,8 @@ class RowRule:
     def _by_jacobian(
         self, delta: Delta, columns: Columns, count: int, sloped: bool
     ) -> Iterator[tuple[int, slice, Linearized]]:
-        function, fixed, size = self._function, self.layout.fixed, self.layout.size
+        function = self._function(values_only=not sloped)
+        fixed, size = self.layout.fixed, self.layout.size
 
         def result(k: int, rows: Columns, length: int, points: Array) -> Array:
             return function.values(np.atleast_2d(points), fixed, rows, length)[:, k]

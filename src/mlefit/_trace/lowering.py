@@ -46,13 +46,17 @@ _library_rules: dict[Hashable, Jaxpr] = {}
 _user_rules: weakref.WeakKeyDictionary[Any, dict[Hashable, Jaxpr]] = weakref.WeakKeyDictionary()
 
 
-def lower(traced: Jaxpr, inputs: Sequence[Value], linear: bool = False) -> list[Value]:
+def lower(
+    traced: Jaxpr, inputs: Sequence[Value], linear: bool = False, values_only: bool = False
+) -> list[Value]:
     """The results as arrays of nodes. With `linear`, linear predictors are kept whole.
+
+    A graph for `values_only` is quicker to make and to run, and must not be differentiated.
 
     Raises:
         OutOfRange: naming the user's line, if a constant index lies outside its array.
     """
-    results = _Lowering(linear).run(traced, inputs, 0)
+    results = _Lowering(linear, values_only).run(traced, inputs, 0)
     return [None if result is None else as_nodes(result) for result in results]
 
 
@@ -71,7 +75,8 @@ def _numbers(array: Array) -> Array:
 
 
 class _Lowering:
-    def __init__(self, linear: bool) -> None:
+    def __init__(self, linear: bool, values_only: bool = False) -> None:
+        self.values_only = values_only
         self.linear, self.spent, self.draws = linear, 0, Draws()
         self.calls: dict[Hashable, tuple[Jaxpr, list[Value]]] = {}
 
@@ -135,6 +140,9 @@ class _Lowering:
             (result,) = traced.out_avals
             drawn = self.draws.of_law(LAWS[name], known[0], known[1:], result.shape)
             return [each(lambda x: apply("convert", x, detail=result.dtype.kind), drawn)]
+        if name == "_gamma_tail" and self.values_only and known and _is_plain(traced, known):
+            (exact,) = self.run(traced, operands, depth)
+            return [] if exact is None else [each(_quick_gamma_tail, *known, exact)]
         # A derivative of the function has its name too, but other results.
         if name == "rising_root" and [a.dtype.kind for a in traced.out_avals] == [*"ffb"] and known:
             return self._root(traced, known, depth)
@@ -156,11 +164,15 @@ class _Lowering:
         # What follows the gap is the loop, which a graph does without.
         end = 1 + next(k for k, e in enumerate(program.eqns) if program.outvars[1] in e.outvars)
         start = program.replace(eqns=program.eqns[:end], outvars=program.outvars[1:])
-        inputs = [*captured, place, low, high]
-        gap, discrete = self.run(core.ClosedJaxpr(start, traced.consts), inputs, depth)
-        if gap is None or discrete is None or {low.shape, high.shape} - {(), gap.shape}:
+        given = core.ClosedJaxpr(start, traced.consts), [*captured, place, low, high], depth
+        plain, discrete = _Lowering(self.linear, values_only=True).run(*given)
+        if plain is None or discrete is None or {low.shape, high.shape} - {(), plain.shape}:
             return []
-        return [each(partial(roots.root, discrete=bool(discrete)), gap, place, low, high)]
+        found = each(partial(roots.root, discrete=bool(discrete)), plain, place, low, high)
+        if discrete or self.values_only:
+            return [found]
+        gap = self.run(*given)[0]
+        return [] if gap is None else [each(roots.differentiable, found, gap, place)]
 
     def _branches(self, branches: Sequence[Jaxpr], operands: list[Value], depth: int) -> Any:
         which, *rest = operands
@@ -264,7 +276,7 @@ class _Lowering:
             and any(node.kind == "f" and node.reads & FREE for node in operand.flat)
         ]
         # A graph is differentiated forward in any case.
-        if not moving or depth >= _ORDER or name == "forward_mode":
+        if self.values_only or not moving or depth >= _ORDER or name == "forward_mode":
             return results
         if any(value is None for value in (*operands, *results)):
             return []
@@ -283,6 +295,18 @@ class _Lowering:
             return apply("rule", value, *(node for pair in pairs for node in pair))
 
         return [holding(map(with_rule, as_nodes(r).flat), r.shape) for r in results]  # type: ignore[arg-type, union-attr]
+
+
+def _is_plain(traced: Jaxpr, operands: list[Array]) -> bool:
+    """Whether a call is still of a function with a rule, and is elementwise even under vmap."""
+    whole = {equation.primitive.name for equation in traced.eqns} == {"custom_jvp_call"}
+    shapes = {operand.shape for operand in operands} - {(), traced.out_avals[0].shape}
+    return whole and len(traced.out_avals) == 1 and not shapes
+
+
+def _quick_gamma_tail(a: Node, x: Node, by_quadrature: Node) -> Node:
+    quick = apply("gamma_tail", a, x)
+    return apply("where", apply("is_finite", quick), quick, by_quadrature)
 
 
 def _coefficients(polynomial: Jaxpr) -> tuple[float, ...]:

@@ -76,6 +76,16 @@ def _digamma(x: Array) -> Array:
     return np.where(x == 0, np.nan, scipy.special.digamma(x))
 
 
+def _gamma_tail(a: Array, x: Array) -> Array:
+    """The one in `special._incomplete` by SciPy's series; NaN where those lose digits."""
+    a, x = np.broadcast_arrays(a, x)
+    tail, lower = np.full(a.shape, np.nan), x < a + 1
+    usable = (a > 0.01) & (a < 200)
+    for side, function in ((lower, scipy.special.gammainc), (~lower, scipy.special.gammaincc)):
+        tail[side & usable] = function(a[side & usable], x[side & usable])
+    return np.where(tail > 1e-100, np.log(tail), np.nan)
+
+
 def _quotient(top: Array, bottom: Array) -> Array:
     """Of integers, rounded towards zero."""
     return (top - np.fmod(top, bottom)) // bottom
@@ -86,7 +96,7 @@ def _round_away(x: Array) -> Array:
 
 
 def _no_derivative(*_: Any) -> Array:
-    raise NotImplementedError("a random draw")
+    raise NotImplementedError("an operation for values only")
 
 
 _DTYPES = {"f": np.float64, "i": np.int64, "b": np.bool_}
@@ -143,6 +153,7 @@ OPERATIONS = {
     # A sum that the chain rule made, whose terms may be totalled over rows one by one.
     "plus": Operation(np.add, lax.add),
     "total": Operation(row_total, lambda a, b, unit: (a * b * unit).sum(axis=-1, keepdims=True)),
+    "gamma_tail": Operation(_gamma_tail, _no_derivative),
     "subkey": Operation(generators.subkey, _no_derivative),
     "uniform": Operation(generators.uniform, _no_derivative, "f"),
     "draw": Operation(generators.draw, _no_derivative, "f"),

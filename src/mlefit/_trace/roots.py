@@ -31,8 +31,8 @@ class Search(NamedTuple):
 
 
 def unknown() -> Node:
-    """A leaf that no other search has."""
-    return leaf(("unknown", next(_unknowns)), FREE)
+    """A leaf that no other search has, and that no predictor takes for a coefficient."""
+    return leaf(("unknown", next(_unknowns)), FREE | DATA)
 
 
 def root(gap: Node, place: Node, low: Node, high: Node, discrete: bool) -> Node:
@@ -45,9 +45,11 @@ def root(gap: Node, place: Node, low: Node, high: Node, discrete: bool) -> Node:
     given = frontier([plain], lambda node: node not in inner)
     inputs = {node: leaf(("given", k), DATA, node.kind) for k, node in enumerate([place, *given])}
     search = Search(substitute([plain], inputs)[0], tuple(inputs.values()), discrete)
-    found = make("root", (low, high, *given), search, "f")
-    if discrete:
-        return found
+    return make("root", (low, high, *given), search, "f")
+
+
+def differentiable(found: Node, gap: Node, place: Node) -> Node:
+    """A root with the derivatives that keep its gap at zero."""
     (slope,) = substitute(Differentiator().along([gap], {place: ONE}), {place: found}, settle=True)
     gain, moving = apply("stop", apply("div", MINUS_ONE, slope)), found
     # Each step of the chord method from the root itself makes one more derivative right.

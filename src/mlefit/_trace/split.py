@@ -76,7 +76,9 @@ def _row_of(column: Column) -> Array | None:
     return holding((datum(column, index) for index in range(size)), column.shape)
 
 
-def split(traced: Jaxpr, pieces: Sequence[Piece], columns: Sequence[Column]) -> Split | None:
+def split(
+    traced: Jaxpr, pieces: Sequence[Piece], columns: Sequence[Column], values_only: bool = False
+) -> Split | None:
     """Split a trace from parameters and columns to one array. None if a graph cannot hold it."""
     entries: dict[Node, Node] = {}
 
@@ -92,7 +94,7 @@ def split(traced: Jaxpr, pieces: Sequence[Piece], columns: Sequence[Column]) -> 
         else holding(map(standing_in, nodes.flat), nodes.shape)
         for piece, nodes in zip(pieces, graph_values(pieces))
     ]
-    (result,) = lower(traced, [*parameters, *map(_row_of, columns)], linear=True)
+    (result,) = lower(traced, [*parameters, *map(_row_of, columns)], True, values_only)
     if result is None:
         return None
     meanings = {stand_in: node for node, stand_in in entries.items()}

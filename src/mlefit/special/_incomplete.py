@@ -50,9 +50,13 @@ def _log_integral(
 
 
 @jax.jit
-@elementwise
 def _gamma_tail(a: jax.Array, x: jax.Array) -> jax.Array:
-    """The lower tail if x < a + 1, and otherwise the upper one."""
+    """The lower tail if x < a + 1, and otherwise the upper one. A graph knows it by this name."""
+    return _gamma_integral(a, x)
+
+
+@elementwise
+def _gamma_integral(a: jax.Array, x: jax.Array) -> jax.Array:
     lower = x < a + 1
     # One integration by parts raises the lower tail's shape, so that its integrand falls quickly.
     sign, power = jnp.where(lower, -1.0, 1.0), jnp.where(lower, a + 1, a)
