@@ -11,6 +11,7 @@ from common import design, flagged, linear, log_normal, logit, normal, poisson, 
 from jax.scipy.special import log_ndtr
 from numpy.testing import assert_allclose
 from scipy import linalg, stats
+from scipy.sparse import csr_array
 
 import mlefit as ml
 
@@ -238,3 +239,23 @@ def test_goodness_of_fit_refuses_dependent_rows():
     for robust in (fit.with_covariance(cluster=FOURS), fit.with_covariance("hac")):
         with pytest.raises(ml.ModelError, match="simulates independent rows"):
             robust.goodness_of_fit(9)
+
+
+@pytest.mark.parametrize("weighting", ["weights", "sampling_weights"])
+@pytest.mark.parametrize("clustered", [False, True])
+def test_a_sparse_design_has_the_degrees_of_freedom_of_a_dense_one(weighting, clustered):
+    rng, rows = np.random.default_rng(5), 6000
+    level = np.r_[59, np.arange(rows - 1) % 59]  # the last level rests on one row
+    design = np.c_[rng.standard_t(3, rows), np.eye(60)[level]]
+    y = design[:, 0] + rng.normal(size=rows) * (1 + level / 30)
+    options = {weighting: np.r_[1, rng.integers(1, 4, rows - 1)], "covariance": "sandwich"}
+    options |= {"cluster": rng.integers(300, size=rows)} if clustered else {}
+
+    @ml.model(beta=ml.real(61), sigma=ml.positive())
+    def linear(y, X, beta, sigma):
+        return ml.distributions.normal(y, X @ beta, sigma)
+
+    with pytest.warns(UserWarning, match=r"beta\[60\]"):
+        fits = [ml.fit(linear, {"y": y, "X": X}, **options) for X in (design, csr_array(design))]
+    dense, found = (fit.to_frame()[["standard_error", "df"]].to_numpy(float) for fit in fits)
+    np.testing.assert_allclose(found, dense, rtol=1e-5)

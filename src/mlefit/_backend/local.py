@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _ROWS, _NUMBERS = 2**14, 2**22  # in a stretch, and in its rows times the directions
 _GATHER_COST = 8  # of an entry of the covariance, in multiplications
-_FEWEST_SPARSE = 48  # coordinates
+FEWEST_SPARSE = 48  # coordinates
 LEAST_LEFT = 1e-7  # of the sum that a variance cancels down from, for it to keep nine digits
 
 
@@ -112,7 +112,7 @@ def sparse_slopes(
 ) -> "csr_array | None":
     """Each row's slopes in the coordinates, if they are mostly zero by a design, and finite."""
     split, parts = function.split, []
-    if len(point) < _FEWEST_SPARSE or not count or split is None or not is_linear(split):
+    if len(point) < FEWEST_SPARSE or not count or split is None or not is_linear(split):
         return None
     try:
         near = Neighbourhood(function, point, fixed, np.zeros((len(point), 0)), sloped=True)

@@ -1,5 +1,6 @@
 """Does the model describe the data? Simulation, residuals and goodness of fit."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,11 +29,14 @@ def simulate(fit: Record, n: int | None, seed: int) -> dict[str, Array]:
     """See `Fit.simulate`."""
     problem, solution, _ = fit._live("Simulation")
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
-    most = max(resampling.MAX_SIMULATED_NUMBERS // resampling.numbers_per_set(problem, True), 1)
+    built = {name for design in problem.model.designs for name in design.outputs}
+    size = resampling.numbers_per_set(problem, True)
+    for name, values in problem.table.columns.items():
+        size += math.prod(values.shape) - values.size if name not in built else 0  # made dense
+    most = max(resampling.MAX_SIMULATED_NUMBERS // size, 1)
     count = 1 if n is None else whole_number(n, "n", 1, most)
     draw = resampling.model_draws(problem, solution.point, rng, "Simulation")
     columns = draw(count).table.columns
-    built = {name for design in problem.model.designs for name in design.outputs}
     shape = (-1,) if n is None else (count, -1)
     own = dense_rows({name: values for name, values in columns.items() if name not in built})
     return {name: values.reshape(*shape, *values.shape[1:]) for name, values in own.items()}

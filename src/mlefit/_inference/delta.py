@@ -90,7 +90,7 @@ class Delta:
 
     @cached_property
     def _tainted_moves(self) -> Array:
-        return np.eye(len(self.point))[:, self._tainted]
+        return 1.0 * (np.arange(len(self.point))[:, None] == np.flatnonzero(self._tainted))
 
     @cached_property
     def _entry_moves(self) -> Array:

@@ -118,7 +118,8 @@ def profile_limits(
 def entry_roots(fit: Record, entries: Array | list[int], level: float) -> Array:
     """`interval_roots` for some of a fit's entries."""
     fit._live("A profile")
-    return interval_roots(fit, np.eye(len(fit._values))[entries], fit._errors[entries], level)
+    gradients = 1.0 * np.equal.outer(entries, np.arange(len(fit._values)))
+    return interval_roots(fit, gradients, fit._errors[entries], level)
 
 
 def profile_intervals(

@@ -152,7 +152,9 @@ def model_draws(problem: Problem, point: Array, rng: np.random.Generator, purpos
 def numbers_per_set(problem: Problem, repeated: bool) -> int:
     """The size of one new data set, in which rows may be `repeated` by their weights."""
     rows = max(problem.n_rows, int(problem.n_observations) * repeated)
-    return rows * problem.table.width
+    columns = problem.table.columns.values()
+    # A sparse matrix's size counts only what it stores.
+    return rows * -(-sum(values.size for values in columns) // len(problem.table))
 
 
 def refits(

@@ -112,7 +112,8 @@ def row_weights(problem: Problem, at: slice) -> Array:
     return np.ones(at.stop - at.start) if weights is None else weights[at]
 
 
-def _sparse_scores(problem: Problem, point: Array) -> Any:
+def sparse_scores(problem: Problem, point: Array) -> Any:
+    """The scores in the coordinates as a sparse matrix; None unless a design makes them so."""
     table = problem.table
     return sparse_slopes(problem.function, point, problem.layout.fixed, table.columns, len(table))
 
@@ -121,7 +122,7 @@ def outer_products(problem: Problem, point: Array, basis: Array, power: int) -> 
     """The sum of the scores' outer products, each times a power of its row's weight."""
 
     def summed(part: Problem) -> Array:
-        if (sparse := _sparse_scores(part, point)) is not None:
+        if (sparse := sparse_scores(part, point)) is not None:
             plain = sparse.T @ sparse.multiply(part.table.row_weights[:, None] ** power)
             meat = basis.T @ (plain @ basis)
             # Only scores taken along a weak direction itself keep their digits.

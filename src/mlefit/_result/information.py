@@ -10,13 +10,18 @@ value at a score of zero is the expected information, and is used wherever there
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
+from mlefit._backend.local import FEWEST_SPARSE, LEAST_LEFT
 from mlefit._base import Array
+from mlefit._data.sparse import Matrix, is_sparse
 from mlefit._problem.problem import Problem
+from mlefit._result.covariance import sparse_scores
 from mlefit._result.predictors import (
     find_predictors,
     natural_slopes,
@@ -27,6 +32,7 @@ from mlefit._result.predictors import (
 _STEP = 1e-3  # standard errors, for central differences of the scores
 _PROBES = 4  # a curved predictor's curvature is an average over this many directions
 _SAME_CURVATURE = 1e-4
+_BLOCK = 4096  # rows
 _STRAY_ROWS = 0.02  # the share that may be off the line, having lost their digits
 
 
@@ -34,7 +40,7 @@ class _Local(NamedTuple):
     """A block of rows in one predictor; `scores` and `curvatures` have a column for each probe."""
 
     at: slice
-    covariates: Array  # up to a factor for each row
+    covariates: Matrix  # up to a factor for each row
     scores: Array
     curvatures: Array
 
@@ -49,13 +55,17 @@ class _Local(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkingInformation:
-    """Gives each row a vector, whose stretch for a predictor times itself is the information."""
+    """Gives each row a vector, whose stretch for a predictor times itself is the information.
+
+    With a sparse design the rows stay in the coordinates, and times `mixing` are those vectors.
+    """
 
     point: Array
     basis: Array  # coordinates by directions; each predictor has a stretch of the directions
     edges: Array  # where the stretches start and end
     probes: tuple[Array, ...]  # for each predictor, rows of unit vectors within its stretch
     natural: Array  # the coordinates whose curvature is taken on the natural scale
+    sparse: Array | None  # the coordinate of each column, if the rows are sparse
     by_line: tuple[bool, ...] = ()  # the predictors whose expected curvature takes two responses
 
     @classmethod
@@ -72,11 +82,17 @@ class WorkingInformation:
             natural[coordinates] = predictor.additive
             count = 1 if predictor.linear else _PROBES
             probes.append(np.linalg.qr(rng.normal(size=(len(coordinates), count)))[0].T)
-        observed = cls(point, own, edges, tuple(probes), natural)
+        order = np.concatenate([sorted(predictor.coordinates) for predictor in predictors])
+        sparse = order if _may_stay_sparse(problem, point, own[order]) else None
+        observed = cls(point, own, edges, tuple(probes), natural, sparse)
         lines = np.sum(problem.map(observed._lines), axis=0)
         return replace(observed, by_line=tuple(bool(bent and not off) for bent, off in lines))
 
-    def rows(self, problem: Problem) -> Iterator[tuple[slice, Array]]:
+    @cached_property
+    def mixing(self) -> Array:
+        return np.eye(self.edges[-1]) if self.sparse is None else self.basis[self.sparse]
+
+    def rows(self, problem: Problem) -> Iterator[tuple[slice, Matrix]]:
         """The vectors of the rows in memory, block by block."""
         other = with_other_response(problem, self.point) if any(self.by_line) else None
         parts = [
@@ -84,7 +100,11 @@ class WorkingInformation:
             for index, by_line in enumerate(self.by_line)
         ]
         for pieces in zip(*parts):
-            yield pieces[0][0], np.hstack([vectors for _, vectors in pieces])
+            sides: Any = [vectors for _, vectors in pieces]
+            yield (
+                pieces[0][0],
+                np.hstack(sides) if self.sparse is None else scipy.sparse.hstack(sides, "csr"),
+            )
 
     def _lines(self, problem: Problem) -> Array:
         """For each predictor: whether the response moves its curvature, and if off a line."""
@@ -104,37 +124,71 @@ class WorkingInformation:
 
     def _vectors(
         self, problem: Problem, other: Problem | None, index: int
-    ) -> Iterator[tuple[slice, Array]]:
+    ) -> Iterator[tuple[slice, Matrix]]:
         others = other and self._local(other, index)
         for own in self._local(problem, index):
             curvatures = np.abs(own.curvatures)
             if others:
                 expected = own.expected(next(others))
                 curvatures = np.where(np.isnan(expected), curvatures, expected)
-            lengths = np.linalg.norm(own.covariates @ self.probes[index].T, axis=1)
-            scale = (np.sqrt(curvatures.sum(axis=1)) / lengths)[:, None]
-            yield own.at, np.where(np.isfinite(scale), own.covariates * scale, 0)
+            lengths = np.linalg.norm(own.covariates @ self._aims(index), axis=1)
+            scale = np.sqrt(curvatures.sum(axis=1)) / lengths
+            yield own.at, scaled(own.covariates, np.where(np.isfinite(scale), scale, 0))
+
+    def _aims(self, index: int) -> Array:
+        """A predictor's probes, as columns for its rows to be multiplied by."""
+        at = stretches(self.edges)[index]
+        return self.mixing[at, at] @ self.probes[index].T
 
     def _local(self, problem: Problem, index: int) -> Iterator[_Local]:
-        basis, probes = self.basis[:, stretches(self.edges)[index]], self.probes[index]
-        slopes = natural_slopes(problem.layout, self.point)
+        at, probes, aims = stretches(self.edges)[index], self.probes[index], self._aims(index)
+        basis, slopes = self.basis[:, at], natural_slopes(problem.layout, self.point)
 
-        def scores(move: Array) -> Iterator[tuple[slice, Array]]:
-            point = self.point + _STEP * basis @ move
+        def scores(move: Array) -> Iterator[tuple[slice, Matrix]]:
+            point = self.point + _STEP * (basis @ move)
             scale = np.where(self.natural, slopes / natural_slopes(problem.layout, point), 1)
-            return _even_blocks(problem.scores(point, basis * scale[:, None]))
+            if self.sparse is None:
+                return _even_blocks(problem.scores(point, basis * scale[:, None]))
+            picks = scipy.sparse.diags_array(scale, format="csr")[:, self.sparse[at]]
+            return _sparse_blocks(problem, point, picks)
 
         for blocks in zip(*map(scores, np.r_[probes, -probes])):
             sides = [values for _, values in blocks]
-            along = np.transpose([side @ v for side, v in zip(sides, [*probes, *probes])])
+            along = np.transpose([side @ aim for side, aim in zip(sides, [*aims.T, *aims.T])])
             ahead, behind = np.split(along, 2, axis=1)
             first, opposite = sides[0], sides[len(probes)]
-            covariates = first + opposite
             # A residual of zero leaves the score no direction, but its change has the same one.
-            flat = np.abs(covariates @ probes.T).sum(axis=1) < np.abs(ahead - behind).sum(axis=1)
-            covariates[flat] = first[flat] - opposite[flat]
+            flat = np.abs((first + opposite) @ aims).sum(axis=1) < np.abs(ahead - behind).sum(
+                axis=1
+            )
+            covariates = first + scaled(opposite, np.where(flat, -1.0, 1.0))
             curvatures = (behind - ahead) / (2 * _STEP)
             yield _Local(blocks[0][0], covariates, (ahead + behind) / 2, curvatures)
+
+
+def scaled(rows: Any, factors: Array) -> Any:
+    """Each row times its factor. A factor of zero clears a row, whatever it held."""
+    if is_sparse(rows):
+        return scipy.sparse.diags_array(factors, format="csr") @ rows
+    rows = rows * factors[:, None]
+    rows[factors == 0] = 0
+    return rows
+
+
+def _may_stay_sparse(problem: Problem, point: Array, mixing: Array) -> bool:
+    """Whether the scores are sparse, and their products keep enough digits in the coordinates."""
+    if problem.size < FEWEST_SPARSE or not all(problem.map(lambda part: sparse_scores(sample_of(part), point) is not None)):
+        return False
+    information = (np.linalg.inv(mixing) ** 2).sum(axis=0)
+    return bool((information @ mixing**2).max() * LEAST_LEFT < 1)
+
+
+def _sparse_blocks(problem: Problem, point: Array, picks: Any) -> Iterator[tuple[slice, Any]]:
+    if (scores := sparse_scores(problem, point)) is None:
+        blocks = _even_blocks(problem.scores(point, picks.toarray()))
+        return ((at, scipy.sparse.csr_array(values)) for at, values in blocks)
+    ends = [*range(0, problem.n_rows, _BLOCK), problem.n_rows]
+    return ((at, scores[at] @ picks) for at in stretches(np.array(ends)))
 
 
 def stretches(edges: Array) -> list[slice]:
@@ -142,7 +196,7 @@ def stretches(edges: Array) -> list[slice]:
 
 
 def _even_blocks(
-    blocks: Iterator[tuple[slice, Array]], length: int = 4096
+    blocks: Iterator[tuple[slice, Array]], length: int = _BLOCK
 ) -> Iterator[tuple[slice, Array]]:
     """Blocks of one length, as passes at different points need not cut the rows alike."""
     start, rest = 0, np.zeros(0)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mlefit._errors import DataError
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import Estimator, row_weights, sum_by_cluster
 from mlefit._result.freedom import Freedom, batches, factors
-from mlefit._result.information import WorkingInformation, stretches
+from mlefit._result.information import WorkingInformation, scaled, stretches
 from mlefit._result.wald import row_lengths
 from mlefit._verdict.solution import Solution
 
@@ -25,7 +26,7 @@ _KEPT_NUMBERS = 2**17  # or as many as in the covariance
 _FEW_CLUSTERS = 200  # get 8 times the room, since their degrees of freedom show in an interval
 _CACHED_NUMBERS = 2**24
 
-Rows = Callable[[Problem], Iterable[tuple[slice, Array]]]
+Rows = Callable[[Problem], Iterable[tuple[slice, Any]]]
 
 
 @dataclass
@@ -40,14 +41,19 @@ class _Tally:
     rest: Array = field(default_factory=lambda: np.zeros(1))
     odds: float = 0.0
     trace: float = 0.0
+    least: float = 0.0  # the total leverage up to which a unit is known not to be kept
+
+    def reached(self, at: slice) -> slice:
+        """The entries that a stretch of the directions moves."""
+        entries = np.flatnonzero(self.contrasts[:, at].any(axis=1))
+        return slice(entries.min(initial=len(self.contrasts)), entries.max(initial=0) + 1)
 
     def light_parts(self, rows: Array) -> Array:
         """Each row's total leverage, and then its share of each entry's variance."""
         parts = np.zeros((len(rows), 1 + len(self.contrasts)))
         parts[:, 0] = np.einsum("rd,rd->r", rows, rows)
         for at in stretches(self.edges):
-            entries = np.flatnonzero(self.contrasts[:, at].any(axis=1))
-            span = slice(entries.min(initial=len(self.contrasts)), entries.max(initial=0) + 1)
+            span = self.reached(at)
             parts[:, 1:][:, span] += (rows[:, at] @ self.contrasts[span, at].T) ** 2
         return parts
 
@@ -81,6 +87,7 @@ class _Tally:
         ordered = np.sort(np.concatenate([[0.0], *weights]))[::-1]
         # Equal units stay or go together, whatever their order.
         least = ordered[min(self.room // max(rank * width, 1), len(ordered) - 1)] * (1 + 1e-4)
+        self.least = max(self.least, least)
         heavy = [(np.zeros((0, rank, width)), np.zeros(0))]
         for (shares, counts), weight in zip(self.kept, weights):
             for at in batches(np.flatnonzero(weight <= least), rank * width // 8):
@@ -98,10 +105,16 @@ class _Tally:
         parts = self.light_parts(rows.reshape(-1, width))[:, 1:]
         parts = parts.reshape(units, rank, len(self.contrasts))
         adjusted = (parts / (1 - leverages[:, :, None])).sum(axis=1)
-        self.rest = self.rest + counts @ (parts.sum(axis=1) * np.minimum(adjusted, 1))
         most = leverages.max(axis=1, initial=0)
-        self.odds = max(self.odds, float((most / (1 - most)).max()))
-        self.trace = max(self.trace, float((leverages.sum(axis=1) / (1 - most)).max()))
+        self.add_rest(parts.sum(axis=1), adjusted, leverages.sum(axis=1), most, counts)
+
+    def add_rest(
+        self, parts: Array, adjusted: Array, total: Array, most: Array, counts: Array
+    ) -> None:
+        """Bound units by their shares of the entries, and their total and greatest leverages."""
+        self.rest = self.rest + counts @ (parts * np.minimum(adjusted, 1))
+        self.odds = max(self.odds, float((most / (1 - most)).max(initial=0)))
+        self.trace = max(self.trace, float((total / (1 - most)).max(initial=0)))
 
 
 def measure_freedom(problem: Problem, solution: Solution, estimator: Estimator) -> Freedom | None:
@@ -110,17 +123,26 @@ def measure_freedom(problem: Problem, solution: Solution, estimator: Estimator) 
     if not estimator.robust or not basis.size:
         return None
     information = WorkingInformation.of(problem, point, basis)
-    edges, rows = information.edges, _remembering(information.rows, problem)
+    edges, rows = information.edges, _remembering(information, problem)
     bread, meat = np.sum(problem.map(partial(_totals, rows, edges)), axis=0)
-    whitening, colouring = _power(meat, edges, -0.5), _power(meat, edges, 0.5)
+    mixing = information.mixing
+    if information.sparse is not None:
+        bread = mixing.T @ bread @ mixing
+        meat = mixing.T @ meat @ mixing if problem.table.sampling else bread
+    whitening, colouring, inverse = _powers(meat, edges, -0.5, 0.5, -1)
+    inverse = _powers(bread, edges, -1)[0] if problem.table.sampling else inverse
+    mixing = whitening if information.sparse is None else mixing @ whitening
     spread = problem.layout.push(point, information.basis)
-    root = spread @ (_power(bread, edges, -1) @ colouring)
+    root = spread @ (inverse @ colouring)
 
-    def whitened(part: Problem) -> Iterator[tuple[slice, Array]]:
+    def weighted(part: Problem) -> Iterator[tuple[slice, Any]]:
         """The rows with their weights, each counted in full."""
         for at, vectors in rows(part):
-            weights = row_weights(part, at)[:, None]
-            yield at, vectors @ whitening * (weights if part.table.sampling else np.sqrt(weights))
+            weights = row_weights(part, at)
+            yield at, scaled(vectors, weights if part.table.sampling else np.sqrt(weights))
+
+    def whitened(part: Problem) -> Iterator[tuple[slice, Array]]:
+        return ((at, vectors @ mixing) for at, vectors in weighted(part))
 
     few = 0 < (estimator.clusters or 0) <= _FEW_CLUSTERS
     room = max(_KEPT_NUMBERS * (8 if few else 1), int(edges[-1]) ** 2)
@@ -130,7 +152,7 @@ def measure_freedom(problem: Problem, solution: Solution, estimator: Estimator) 
         _add_clusters(tally, problem, whitened, estimator.clusters)
     else:
         light = _LIGHT * (problem.n_observations > _FEW_UNITS)
-        for own in problem.map(lambda part: _add_rows(start(), part, whitened, light)):
+        for own in problem.map(lambda part: _add_rows(start(), part, weighted, mixing, light)):
             tally.merge(own)
     lone = whitening @ np.concatenate([np.zeros((0, edges[-1])), *tally.lone]).T
     lone = spread @ (lone / np.linalg.norm(whitening @ (bread @ lone), axis=0))
@@ -146,9 +168,10 @@ def may_rest_on_one_unit(solution: Solution, root: Array) -> bool:
     return not ratios.min(initial=1) > _COLLAPSED * ratios.max(initial=1)
 
 
-def _remembering(rows: Rows, problem: Problem) -> Rows:
-    """Work the rows out once, if they are few and in memory."""
-    if problem.n_rows * problem.size > _CACHED_NUMBERS:
+def _remembering(information: WorkingInformation, problem: Problem) -> Rows:
+    """Work the rows out once, if they are few or sparse, and in memory."""
+    rows = information.rows
+    if information.sparse is None and problem.n_rows * problem.size > _CACHED_NUMBERS:
         return rows
     try:
         problem.need_memory("Keeping the rows")
@@ -163,30 +186,47 @@ def _totals(rows: Rows, edges: Array, problem: Problem) -> Array:
     totals = np.zeros((2, edges[-1], edges[-1]))
     for at, vectors in rows(problem):
         for total in totals[: 1 + problem.table.sampling]:
-            vectors = vectors * np.sqrt(row_weights(problem, at))[:, None]
+            vectors = scaled(vectors, np.sqrt(row_weights(problem, at)))
             for own in stretches(edges):
                 total[own, own] += vectors[:, own].T @ vectors[:, own]
     return totals if problem.table.sampling else totals[[0, 0]]
 
 
-def _power(matrix: Array, edges: Array, exponent: float) -> Array:
-    result = np.zeros_like(matrix)
+def _powers(matrix: Array, edges: Array, *exponents: float) -> Array:
+    results = np.zeros((len(exponents), *matrix.shape))
     for at in stretches(edges):
         values, vectors = np.linalg.eigh(matrix[at, at])
         values = np.maximum(values, _NO_LEVERAGE * max(values[-1], _NO_LEVERAGE))
-        result[at, at] = vectors * values**exponent @ vectors.T
-    return result
+        for result, exponent in zip(results, exponents):
+            result[at, at] = vectors * values**exponent @ vectors.T
+    return results
 
 
-def _add_rows(tally: _Tally, problem: Problem, rows: Rows, light: float) -> _Tally:
-    for at, vectors in rows(problem):
-        counts = np.ones(len(vectors))
+def _add_rows(tally: _Tally, problem: Problem, rows: Rows, mixing: Array, light: float) -> _Tally:
+    """The rows, which may be sparse, are whitened by `mixing`."""
+    own = stretches(tally.edges)
+    spans = [tally.reached(at) for at in own]
+    aims = [mixing[at, at] @ tally.contrasts[span, at].T for at, span in zip(own, spans)]
+    for at, block in rows(problem):
+        weights = np.ones(block.shape[0])
         if not problem.table.sampling:
-            counts = np.maximum(row_weights(problem, at), 1)
-            vectors /= np.sqrt(counts)[:, None]
-        heavy = np.einsum("rd,rd->r", vectors, vectors) > light
-        tally.add_light(tally.light_parts(vectors[~heavy]), counts[~heavy])
-        tally.add(vectors[heavy, None], counts[heavy])
+            weights = np.maximum(row_weights(problem, at), 1)
+        block = scaled(block, weights**-0.5)
+        for some in batches(np.arange(len(weights)), len(tally.contrasts)):
+            left, counts = block[some], weights[some]
+            vectors = left @ mixing
+            leverages = np.array([np.einsum("rd,rd->r", vectors[:, k], vectors[:, k]) for k in own])
+            total = leverages.sum(axis=0)
+            kept = (total > max(light, tally.least)) | (leverages > _ALONE).any(axis=0)
+            tally.add(vectors[kept, None], counts[kept])
+            # A light row's total leverage may stand for each of its own.
+            left, leverages = left[~kept], np.where(total > light, leverages, total)[:, ~kept]
+            parts, adjusted = np.zeros((2, left.shape[0], len(tally.contrasts)))
+            for k, span, aim, leverage in zip(own, spans, aims, leverages):
+                shares = (left[:, k] @ aim) ** 2
+                parts[:, span] += shares
+                adjusted[:, span] += shares / (1 - leverage[:, None])
+            tally.add_rest(parts, adjusted, total[~kept], leverages.max(axis=0), counts[~kept])
     return tally
 
 
