@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlefit._api.result import Fit
-from mlefit._base import Array, double_precision, read_only, whole_number
+from mlefit._base import Array, double_precision, read_only, row_lengths, whole_number
 from mlefit._data.intake import check_support, read_table, unsupported_rows
 from mlefit._data.levels import Finder
 from mlefit._data.table import Table
@@ -25,7 +25,6 @@ from mlefit._problem.problem import Problem
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import choose_estimator
 from mlefit._result.verdict import FitProblem
-from mlefit._result.wald import row_lengths
 from mlefit._solve import batch
 from mlefit._trace.snapshots import snapshot
 from mlefit._verdict.solution import NOT_CONVERGED

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from mlefit._base import Array
+from mlefit._base import Array, row_lengths
 from mlefit._errors import ModelError
 from mlefit._inference.courses import Ray
 from mlefit._inference.quantities import Pinning
 from mlefit._result.record import Record
-from mlefit._result.wald import normal_quantile, row_lengths, t_quantile
+from mlefit._result.wald import normal_quantile, t_quantile
 from mlefit._verdict.solution import NOT_SMOOTH
 
 _NUDGE = 1e-2  # of the length over which the log-likelihood changes appreciably

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._backend.maps import ParameterMap
-from mlefit._base import Array, Value, double_precision, read_only, whole_number
+from mlefit._base import Array, Value, double_precision, read_only, row_lengths, whole_number
 from mlefit._declare.constraints import real
 from mlefit._display.report import (
     Displayed,
@@ -30,7 +30,7 @@ from mlefit._inference.quantities import Quantities
 from mlefit._problem.density import explained
 from mlefit._problem.entries import Entries
 from mlefit._result.record import Record
-from mlefit._result.wald import row_lengths, wald_interval
+from mlefit._result.wald import wald_interval
 from mlefit._trace.fingerprint import fingerprint
 from mlefit._trace.parameters import Piece
 from mlefit._trace.reuse import freeze

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from mlefit._backend.maps import ParameterMap
-from mlefit._base import Array
+from mlefit._base import Array, row_lengths
 from mlefit._climb.ascent import ascend
 from mlefit._declare.constraints import free_slope, from_free, to_free
 from mlefit._errors import ModelError
 from mlefit._problem.protocol import Derivatives
 from mlefit._result.record import Record
-from mlefit._result.wald import row_lengths
 from mlefit._solve.objective import polish
 from mlefit._trace.reuse import Frozen
 from mlefit._verdict.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlefit._base import Array, Value, double_precision, read_only
+from mlefit._base import Array, Value, double_precision, read_only, row_lengths
 from mlefit._declare.constraints import from_free, to_free
 from mlefit._display.report import (
     Displayed,
@@ -24,7 +24,7 @@ from mlefit._inference.influence import Influence
 from mlefit._inference.intervals import Intervals
 from mlefit._problem.entries import Entries
 from mlefit._result.freedom import Freedom
-from mlefit._result.wald import normal_quantile, row_lengths, t_quantile
+from mlefit._result.wald import normal_quantile, t_quantile
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlefit._base import Array
+from mlefit._base import Array, row_lengths
 from mlefit._inference.calibration import model_root
 from mlefit._inference.delta import entry_moves
 from mlefit._inference.derived import Formula
@@ -14,7 +14,6 @@ from mlefit._inference.footing import footing_of
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import outer_products
 from mlefit._result.record import Record
-from mlefit._result.wald import row_lengths
 
 _MOST_STEPS = 60  # a square's root is only halved by each
 _ON_EDGE = 1e-6  # standard errors

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mlefit._base import row_lengths
 from mlefit._errors import ModelError, warn
 from mlefit._inference.chi_bar import chi_bar_test
 from mlefit._inference.derived import Derived
@@ -13,7 +14,6 @@ from mlefit._inference.hypotheses import no_effect
 from mlefit._inference.restrictions import place_of_null
 from mlefit._inference.significance import Test, upper_tails
 from mlefit._result.record import Record
-from mlefit._result.wald import row_lengths
 
 _LEVEL = (
     "The likelihood is level in this function at the null, as it is in a standard deviation that "

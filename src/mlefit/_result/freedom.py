@@ -11,9 +11,8 @@ from functools import cached_property
 
 import numpy as np
 
-from mlefit._base import Array
+from mlefit._base import Array, row_lengths
 from mlefit._result.information import stretches
-from mlefit._result.wald import row_lengths
 
 _DEPENDENT = 1e-3  # of a contrast's length, the part that one unit alone may determine
 _AMPLE = 200  # degrees of freedom, beyond which an approximation moves no interval visibly

@@ -177,7 +177,9 @@ def scaled(rows: Any, factors: Array) -> Any:
 
 def _may_stay_sparse(problem: Problem, point: Array, mixing: Array) -> bool:
     """Whether the scores are sparse, and their products keep enough digits in the coordinates."""
-    if problem.size < FEWEST_SPARSE or not all(problem.map(lambda part: sparse_scores(sample_of(part), point) is not None)):
+    if problem.size < FEWEST_SPARSE or not all(
+        problem.map(lambda part: sparse_scores(sample_of(part), point) is not None)
+    ):
         return False
     information = (np.linalg.inv(mixing) ** 2).sum(axis=0)
     return bool((information @ mixing**2).max() * LEAST_LEFT < 1)

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mlefit._base import Array
+from mlefit._base import Array, row_lengths
 from mlefit._errors import DataError
 from mlefit._problem.problem import Problem
 from mlefit._result.covariance import Estimator, row_weights, sum_by_cluster
 from mlefit._result.freedom import Freedom, batches, factors
 from mlefit._result.information import WorkingInformation, scaled, stretches
-from mlefit._result.wald import row_lengths
 from mlefit._verdict.solution import Solution
 
 _ALONE = 1 - 1e-6  # a leverage that counts as 1

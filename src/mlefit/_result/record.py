@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mlefit._base import Array, Value, read_only
+from mlefit._base import Array, Value, read_only, row_lengths
 from mlefit._errors import ModelError
 from mlefit._problem.entries import Entries
 from mlefit._problem.problem import Problem
@@ -18,7 +18,7 @@ from mlefit._result.freedom import Freedom
 from mlefit._result.leverage import may_rest_on_one_unit, measure_freedom
 from mlefit._result.redundancy import count_parameters
 from mlefit._result.verdict import FitProblem, describe, few_clusters
-from mlefit._result.wald import row_lengths, wald_interval
+from mlefit._result.wald import wald_interval
 from mlefit._verdict.solution import Solution
 
 

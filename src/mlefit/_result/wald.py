@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._base import row_lengths as row_lengths
 from mlefit._declare.constraints import free_slope, from_free, to_free
 from mlefit._errors import ModelError
 
