@@ -119,7 +119,8 @@ class Freedom:
         between = _pairing(along, leaking) @ self.counts  # exact if the units are balanced
         if units and units * width**2 <= _MOST_PRODUCTS and size * width <= _MOST_JOINT:
             few = np.flatnonzero(size * (size + 1) < (_AMPLE + size) * (variance + between))
-            for at in batches(few, size * width * max(units, size * width)):
+            longest = units if size == 1 else max(units, size * width)
+            for at in batches(few, size * width * longest):
                 between[at] = self._all_pairs(along[at])
                 between[at] -= _pairing(leaking[at], leaking[at]) @ self.counts
         return variance + between
@@ -130,6 +131,8 @@ class Freedom:
         adjusted = along * np.sqrt(self.counts[:, None, None] / (1 - self._leverages))
         moved = adjusted.transpose(1, 0, 3, 2).reshape(units, sets * size, -1) @ self._factors
         moved = np.ascontiguousarray(moved.reshape(units, sets, -1).transpose(1, 0, 2))
+        if size == 1 and units < moved.shape[2]:  # the smaller product has the same squares
+            return 2 * ((moved @ moved.mT) ** 2).sum(axis=(1, 2))
         moments = (moved.mT @ moved).reshape(sets, size, -1, size, self.root.shape[1])
         return np.einsum("nsitj,nsitj->n", moments, moments + moments.swapaxes(1, 3))
 
