@@ -87,6 +87,25 @@ def test_draws_follow_their_law_independently(name, uncompiled):
     assert follows(drawn(sampler), law)
 
 
+@pytest.mark.parametrize(
+    ("family", "law", "columns"),
+    [
+        ("binomial", stats.binom(12, 0.3), {"trials": np.full(ROWS, 12)}),
+        ("beta_binomial", stats.betabinom(12, 2, 3), {"trials": np.full(ROWS, 12)}),
+        ("bernoulli", stats.bernoulli(0.3), {}),
+        ("poisson", stats.poisson(30), {}),
+        ("negative_binomial", stats.nbinom(2, 0.3), {}),
+        ("gamma", stats.gamma(0.5, scale=3), {}),
+        ("beta", stats.beta(0.5, 3), {}),
+        ("student_t", stats.t(3, 1, 2), {}),
+    ],
+)
+def test_a_ready_model_simulates_its_own_law(family, law, columns, uncompiled):
+    # Evenly spaced quantiles put the estimates far closer to the law than a sample can tell.
+    fit = ml.fit(getattr(ready, family), {"y": law.ppf((np.arange(ROWS) + 0.5) / ROWS), **columns})
+    assert follows(fit.simulate()["y"], law)
+
+
 def test_a_key_and_a_seed_repeat_their_draws(uncompiled):
     def twice(key, a):
         return sum_of_parts(key, a) - sum_of_parts(key, a) + random.normal(key) - random.normal(key)

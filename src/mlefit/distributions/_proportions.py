@@ -125,8 +125,8 @@ def _binomial_tails(y: Real, trials: Real, logit: jax.Array) -> Tails:
     return _between_ends(y, trials, (below, above))
 
 
-@jax.jit  # which lets `_trace` know it by name
-def draw_binomial(key: jax.Array, trials: Real, p: Real) -> jax.Array:
+@jax.jit  # which lets `_trace` know it by name, and its operands by position
+def draw_binomial(key: jax.Array, trials: Real, p: Real, /) -> jax.Array:
     return jax.random.binomial(key, as_float(trials), as_float(p), dtype=jnp.float64)
 
 
@@ -136,7 +136,7 @@ binomial = binomial.replace(
     support=_is_successes,
     support_description=_SUCCESSES,
     start=lambda y, trials, weights: {"p": _success_rate(y, trials, weights)},
-    sampler=draw_binomial,
+    sampler=lambda key, trials, p: draw_binomial(key, trials, p),
     log_cdf=lambda y, trials, p, _exact=None: _binomial_tails(y, trials, _logit(p, _exact))[0],
     log_survival=lambda y, trials, p, _exact=None: _binomial_tails(y, trials, _logit(p, _exact))[1],
     quantile=lambda probability, trials, p: invert(
