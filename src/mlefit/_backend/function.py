@@ -11,11 +11,10 @@ import numpy as np
 
 from mlefit._backend.blocks import Block
 from mlefit._backend.chain import Chain
-from mlefit._backend.passes import Runner
+from mlefit._backend.passes import Runner, runner_of
 from mlefit._base import Array, jit
 from mlefit._data.sparse import Matrix, is_sparse
-from mlefit._trace.derivatives import Differentiator
-from mlefit._trace.graph import FREE, QUADRATURE, ZERO, Unsupported, ancestry, name_of, substitute
+from mlefit._trace.graph import FREE, QUADRATURE, Unsupported, ancestry, name_of
 from mlefit._trace.jaxprs import NO_DERIVATIVE
 from mlefit._trace.parameters import Piece, traced_values
 from mlefit._trace.reuse import Frozen, remembered
@@ -150,18 +149,15 @@ class RowFunction:
                 return ((at, self._along(rows, found, rates)) for at, rows, found in stretches)
         return self._slopes_in_xla(point, fixed, columns, count, basis)
 
-    @cached_property
+    @property
     def value_runner(self) -> Runner:
         assert self.split is not None
-        return Runner(self.split.variables, substitute(self.split.results, {}, settle=True))
+        return runner_of(self.split.results, self.split.variables, slopes=False)
 
-    @cached_property
+    @property
     def slope_runner(self) -> Runner:
         assert self.split is not None
-        moving = [variable for variable in self.split.variables if variable.reads & FREE]
-        rows = Differentiator().jacobian(self.split.results, moving)
-        slopes = [row.get(k, ZERO) for k in range(len(moving)) for row in rows]
-        return Runner(self.split.variables, substitute(slopes, {}, settle=True))
+        return runner_of(self.split.results, self.split.variables, slopes=True)
 
     @cached_property
     def _has_quadrature(self) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 from mlefit._backend.blocks import Block, Gathered
 from mlefit._backend.program import program
 from mlefit._base import Array
-from mlefit._trace.graph import Node, frontier
+from mlefit._trace.derivatives import Differentiator
+from mlefit._trace.graph import FREE, ZERO, Node, frontier, substitute
 from mlefit._trace.kernel import Kernel, is_data
 from mlefit._trace.operations import row_total
 from mlefit._trace.split import Split
@@ -58,6 +59,16 @@ class Runner:
         linear = (d.times_each(slots[:, p.slots]) for p, d in zip(split.predictors, rows.designs))
         singles, held = slots.T[list(split.singles)], slots.T[split.moving :]
         return self.program(*singles, *linear, *held, *rows.data(self.data))
+
+
+@lru_cache(maxsize=256)
+def runner_of(results: tuple[Node, ...], variables: tuple[Node, ...], slopes: bool) -> Runner:
+    """For some results, or for their `slopes` in each variable that moves, in turn."""
+    if slopes:
+        moving = [variable for variable in variables if variable.reads & FREE]
+        rows = Differentiator().jacobian(results, moving)
+        results = tuple(row.get(k, ZERO) for k in range(len(moving)) for row in rows)
+    return Runner(variables, substitute(results, {}, settle=True))
 
 
 def variables_at(split: Split, rows: Rows, slots: Array) -> list[Array]:

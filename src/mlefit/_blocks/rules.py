@@ -9,7 +9,7 @@ with these notes from the blocks outside it, each None when it does not apply.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -64,20 +64,32 @@ def call(model: Model, name: str, row: Row, *first: Any) -> Any:
     own = (*names_of(model), *(["weights"] if name == "start" else []))
     notes = [note for note in arguments_of(function).names if note in NOTES]
     values = {key: row[key] for key in (*own, *notes) if key in row}
-    guard = name in ("log_density", "log_cdf", "log_survival") and row.get(NEEDED) is not None
-    if guard and NEEDED not in notes:
-        return _guarded(model, name, values, row[NEEDED])
+    if name in ("log_density", "log_cdf", "log_survival"):
+        if getattr(function, "__module__", "").startswith("mlefit.distributions"):
+            function = _traced_once(function)
+        if row.get(NEEDED) is not None and NEEDED not in notes:
+            return _guarded(model, name, function, values, row[NEEDED])
     return call_by_name(function, values, *first)
 
 
-def _guarded(model: Model, name: str, values: Row, needed: Any) -> jax.Array:
+@cache
+def _traced_once(function: Function) -> Function:
+    """A ready rule reads no variables, so one trace serves every model that is built on it."""
+
+    def ready_rule(**values: Any) -> Any:  # a graph knows it by this name
+        return call_by_name(function, values)
+
+    jitted = jax.jit(ready_rule)
+    return lambda **values: jitted(**values)
+
+
+def _guarded(model: Model, name: str, function: Function, values: Row, needed: Any) -> jax.Array:
     """A rule's value, differentiated only where it is needed and the parameters can move it.
 
     Elsewhere, as at time zero or outside the support, a hand-written rule often has NaN
     derivatives. A `where` on the result stops those in forward mode, and one on the arguments
     stops them in reverse mode. The two evaluations share a trace, and are merged when run.
     """
-    function = getattr(model, name)
     if jnp.ndim(values.get(model.response, 0)):
         return call_by_name(function, values)  # else matrices would be factorised in every row
     moving = {

@@ -47,7 +47,9 @@ class Curves:
         self.whole = not (observed % 1).any()
         self.sample = np.unique(observed[:: 1 + len(observed) // _SAMPLED_VALUES])
         # A loop may run once for each unit of the response, and so for ever at a far one.
-        loops = any(e.primitive.name == "while" for e in equations(problem.density.frozen.jaxpr))
+        loops = any(
+            e.primitive.name == "while" for e in equations(problem.density.frozen.jaxpr, ready=True)
+        )
         self.reach = _LOOP_REACH * (1 + np.abs(observed).max()) if loops else np.inf
         # The extremes of each column bring in rare kinds of row.
         chosen = [exact[np.linspace(0, len(exact) - 1, _SPREAD_ROWS if others else 1).astype(int)]]

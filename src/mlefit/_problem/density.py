@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -220,21 +220,23 @@ def explained(name: str, error: Exception, context: str) -> ModelError:
     return ModelError(f"{name} raised {type(error).__name__}: {error}{line}\n{context}")
 
 
+@cache
+def _is_narrow(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 8
+
+
 def _check_precision(model: Model, jaxpr: Jaxpr) -> str:
     """Refuse arithmetic in single precision; return a warning about single-precision constants."""
 
-    def narrow(dtype: Any) -> bool:
-        return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 8
-
     for equation in jaxprs.equations(jaxpr):
-        if any(narrow(v.aval.dtype) for v in equation.outvars if hasattr(v.aval, "dtype")):
+        if any(_is_narrow(v.aval.dtype) for v in equation.outvars if hasattr(v.aval, "dtype")):
             raise ModelError(
                 f"{model.name} computes in float32, which spoils standard errors: "
                 f"{jaxprs.describe(equation)}. JAX does so for booleans, 32-bit integers and "
                 "float32 arrays. Convert them first with .astype(float)."
             )
     inputs = (v for equation in jaxprs.equations(jaxpr) for v in equation.invars)
-    if any(narrow(v.aval.dtype) for v in inputs if hasattr(v.aval, "dtype")):
+    if any(_is_narrow(v.aval.dtype) for v in inputs if hasattr(v.aval, "dtype")):
         return (
             f"{model.name} uses a float32 constant, which is only good to 7 digits. Make it in "
             "float64, or after importing mlefit; copy any array that JAX has already used."

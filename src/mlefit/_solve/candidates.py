@@ -12,7 +12,7 @@ _FIRST_DRAWS, _DRAWS_EACH, _MOST_DRAWS = 24, 64, 320
 _DESPERATE_DRAWS = 2000
 _SPACED = np.r_[1, 3, 7, 15, 30, np.setdiff1d(np.arange(0, 64, 2), 30)]  # ranks, in order of use
 _LEFT_AT_ZERO = 0.15
-_LOST_DIGITS = 1e-3
+_LOST_DIGITS, _CHECKED_FIRST = 1e-3, 8
 
 
 class Candidates:
@@ -114,9 +114,12 @@ class Candidates:
     def _score(self, points: Array) -> tuple[Array, Array]:
         """The log-likelihood of the possible rows, and the weight of the others."""
         value, impossible = self.scorer.partial_values(points)
-        if self.wary:
-            sound = self.scorer.formula_error(points) <= _LOST_DIGITS + 1e-9 * np.abs(value)
-            value[~sound & (impossible == 0)] = -np.inf
+        # Lost digits matter only where they put a point near the top.
+        for at in (np.argsort(-value)[:_CHECKED_FIRST], slice(None)) if self.wary else ():
+            sound = self.scorer.formula_error(points[at]) <= _LOST_DIGITS + 1e-9 * np.abs(value[at])
+            if not (lost := ~sound & (impossible[at] == 0)).any():
+                break
+            value[at] = np.where(lost, -np.inf, value[at])
         return value, np.where(np.isfinite(value), impossible, np.inf)
 
     def _ranked(self, points: Array) -> tuple[Array, Array]:

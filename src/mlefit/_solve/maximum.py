@@ -45,7 +45,7 @@ def maximize(likelihood: Likelihood, hint: Array, seed: int, search: bool = True
         carried = _contenders(found, start)
         if len(carried) and _is_clear(found):
             whole = Search(likelihood, found.candidates)
-            whole.add(_carry(levels[level + 1 :], carried))
+            whole.add(_carry(levels[min(level + 1, len(levels) - 2) :], carried))
             whole.hinted, whole.exhausted = min(found.hinted, 1), found.exhausted
             if _ends_near(found, whole):
                 found = whole
@@ -147,7 +147,7 @@ def _ends_near(sample: Search, whole: Search) -> bool:
 
 
 def _outcome(likelihood: Likelihood, found: Search, hint: Array, search: bool) -> Solution:
-    if len(found.heights) == 1 and found.leader:
+    if sum(map(len, found.ends)) == 1 and found.leader:
         return Solution.at(found.leader, 0)
     hinted, layout, peaks = not np.isnan(hint).all(), likelihood.layout, Peaks.join(found.ends)
     if not search and peaks.value.max() == -np.inf:

@@ -79,11 +79,13 @@ class Search:
         )  # fmt: skip
         self.heights += [self.best] * int(np.count_nonzero(peaks.iterations < 0))
         peaks = peaks[(peaks.iterations >= 0) & np.isfinite(peaks.value)]
+        if not len(peaks):
+            return False
         high = peaks.value > self.best - _WORTH_FINISHING
         for chosen, steps in ((high, SCOUTING_ITERATIONS), (~high, _LAST_STEPS)):
             if len(at := np.flatnonzero(chosen & (peaks.distance < _ROUGHLY))):
                 peaks[at] = ascend(self.likelihood, peaks.points[at], max_iterations=steps)
-        return self.add(peaks) if len(peaks) else False
+        return self.add(peaks)
 
     def run(self, first: Array | None) -> None:
         """Go on from the climbs so far, of which one began at `first`."""

@@ -226,6 +226,10 @@ class Differentiator:
             return apply("where", node.operands[0], *slopes[1:])
         if op == "mul" and node.operands[0] is node.operands[1]:
             return apply("mul", node.operands[0], apply("mul", constant(2.0), slopes[0]))
+        if op == "div":  # JAX squares the divisor, which overflows long before the result does
+            top, bottom = slopes
+            change = top if bottom is ZERO else _plus(top, _minus(apply("mul", node, bottom)))
+            return apply("mul", apply("div", ONE, node.operands[1]), change)
         if op == "rule":  # the value, and then each argument followed by its partial
             pairs = list(zip(slopes, node.operands[2::2]))
         else:

@@ -2,7 +2,7 @@
 
 Equal expressions are one object, in every graph alive. So repeated work merges by itself, and
 two formulas that leave the same kernel share whatever was derived from it. The rewrites made as
-a node is built never change a result.
+a node is built change no result, but that `log(exp(x))` neither rounds nor overflows.
 """
 
 import itertools
@@ -172,6 +172,7 @@ _REWRITES: dict[str, Callable[..., Node | None]] = {
     "div": lambda a, b, _: a if b is ONE else None,
     "neg": _undo("neg"),
     "not": _undo("not"),
+    "log": _undo("exp"),
     "where": _where,
     "and": _logic(FALSE),
     "or": _logic(TRUE),

@@ -16,6 +16,7 @@ Marks = frozenset[str]
 Rule = Callable[[Equation, list[Marks], Jaxpr], Equation]
 
 NO_DERIVATIVE = NotImplementedError, TypeError, ValueError  # how JAX says that it has none
+READY_RULE = "ready_rule"  # the name of a ready distribution's function, called by a block
 _LIBRARIES = str(Path(jax.__file__).parent), str(Path(__file__).parents[1])
 
 
@@ -47,17 +48,18 @@ def called_by(equation: Equation) -> Iterator[Jaxpr]:
                 yield item
 
 
-def nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
-    """A program and all those that it calls."""
+def nested(jaxpr: Jaxpr, ready: bool = False) -> Iterator[Jaxpr]:
+    """A program and all those that it calls. By default, not the ready rules among them."""
     yield jaxpr
     for equation in jaxpr.eqns:
         for program in called_by(equation):
-            yield from nested(program)
+            if ready or library_name(program) != READY_RULE:
+                yield from nested(program, ready)
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
-    """Every operation, at any depth."""
-    return (equation for program in nested(jaxpr) for equation in program.eqns)
+def equations(jaxpr: Jaxpr, ready: bool = False) -> Iterator[Equation]:
+    """Every operation of the `nested` programs."""
+    return (equation for program in nested(jaxpr, ready) for equation in program.eqns)
 
 
 def constants(jaxpr: Jaxpr) -> Iterator[Any]:
@@ -99,7 +101,8 @@ def rewrite(jaxpr: Jaxpr, rule: Rule, inputs: Sequence[Marks] = ()) -> Jaxpr:
         marks, count = [marks_of(v) for v in equation.invars], len(inner(value).invars)
         if equation.primitive.name in ("scan", "while") or count > len(marks):
             marks = [Marks().union(*marks)] * count
-        return rewrite(value, rule, marks[len(marks) - count :])
+        again = _rewritten_once if library_name(value) == READY_RULE else rewrite
+        return again(value, rule, tuple(marks[len(marks) - count :]))
 
     rewritten = []
     for equation in jaxpr.eqns:
@@ -115,6 +118,9 @@ def rewrite(jaxpr: Jaxpr, rule: Rule, inputs: Sequence[Marks] = ()) -> Jaxpr:
     if consts is None:
         return copy
     return core.ClosedJaxpr(copy, [c if is_key(c) else np.array(c) for c in consts])
+
+
+_rewritten_once = lru_cache(maxsize=256)(rewrite)
 
 
 def calling(function: Callable[..., Any], equation: Equation, *settings: Any) -> Equation:

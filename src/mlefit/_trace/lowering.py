@@ -6,7 +6,7 @@ is still read, so that a constant index out of range is found in any function.
 
 import weakref
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -27,6 +27,7 @@ from mlefit._trace.graph import (
     apply,
     leaf,
     make,
+    substitute,
 )
 from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr
 from mlefit._trace.operations import OPERATIONS, dtype_of
@@ -133,6 +134,8 @@ class _Lowering:
         name = jaxprs.library_name(traced)
         if name == "gate":  # which serves reverse mode alone
             return operands[1:]
+        if name == jaxprs.READY_RULE and all(a is not None and not a.shape for a in operands):
+            return _from_template(traced, [as_nodes(a).item() for a in operands], depth)  # type: ignore[arg-type]
         if name == "sampler_key":
             return operands
         known: Any = all(operand is not None for operand in operands) and operands
@@ -307,6 +310,26 @@ def _is_plain(traced: Jaxpr, operands: list[Array]) -> bool:
 def _quick_gamma_tail(a: Node, x: Node, by_quadrature: Node) -> Node:
     quick = apply("gamma_tail", a, x)
     return apply("where", apply("is_finite", quick), quick, by_quadrature)
+
+
+@lru_cache(maxsize=256)
+def _template(traced: Jaxpr, inputs: tuple[Node, ...], depth: int) -> list[Value]:
+    return _Lowering(False).run(traced, [holding([node], ()) for node in inputs], depth)
+
+
+def _from_template(traced: Jaxpr, operands: list[Node], depth: int) -> list[Value]:
+    """Lower a function of numbers once, whatever expressions it is then called on."""
+    inputs = tuple(
+        leaf(("operand", k), node.reads, node.kind) if node.reads else node
+        for k, node in enumerate(operands)
+    )
+    given = dict(zip(inputs, operands))
+    return [
+        None
+        if result is None
+        else holding(substitute(list(as_nodes(result).flat), given), result.shape)
+        for result in _template(traced, inputs, depth)
+    ]
 
 
 def _coefficients(polynomial: Jaxpr) -> tuple[float, ...]:

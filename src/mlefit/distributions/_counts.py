@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import gammaln
 
 from mlefit._base import Array
 from mlefit._declare.constraints import positive
@@ -18,6 +19,8 @@ from mlefit.special._incomplete import Tails, beta_tails, gamma_tails
 from mlefit.special._inversion import invert
 
 _COUNTS = "a whole number from 0 up"
+# Below these, the textbook formulas lose under three digits to cancellation, and are much quicker.
+_LARGE_COUNT, _LARGE_SHAPE = 256, 100.0
 _POISSON_DISPERSION = 1e-30  # indistinguishable from zero, which has no reciprocal
 _SMALL_MEAN = 10.0
 _SMALL_COUNTS = np.arange(64.0)  # all that a mean below _SMALL_MEAN can produce in float64
@@ -27,9 +30,10 @@ _LOG_FACTORIALS = np.array([math.lgamma(k + 1) for k in _SMALL_COUNTS])
 @model(mu=positive())
 def poisson(y: Real, mu: Real) -> Real:
     """Mean and variance `mu`."""
-    count, mean = jnp.where(y > 0, as_float(y), 1.0), jnp.where(y > 0, mu, 1.0)
-    above_zero = log_gamma_kernel(count, mean) - jnp.log(count)
-    return within(is_count(y), jnp.where(y > 0, above_zero, -mu))
+    count, mean = (jnp.where(y < _LARGE_COUNT, 1.0, as_float(value)) for value in (y, mu))
+    large = log_gamma_kernel(count, mean) - jnp.log(count)
+    plain = y * jnp.log(jnp.where(y > 0, mu, 1.0)) - mu - gammaln(as_float(y) + 1)
+    return within(is_count(y), jnp.where(y < _LARGE_COUNT, plain, large))
 
 
 def _poisson_tails(y: Real, mu: Real) -> Tails:
@@ -81,9 +85,7 @@ def _log_no_events(mu: Real, dispersion: Real) -> jax.Array:
     return -mu * log1p_ratio(dispersion * mu)
 
 
-@model(mu=positive(), dispersion=positive())
-def negative_binomial(y: Real, mu: Real, dispersion: Real) -> Real:
-    """Mean `mu` and variance `mu + dispersion * mu**2`; Poisson at `dispersion` 0."""
+def _careful_negative_binomial(y: Real, mu: Real, dispersion: Real) -> jax.Array:
     # Stirling's formula for each factorial, arranged so that nothing cancels at large counts
     # and nothing divides by the dispersion near zero.
     count, mean = jnp.where(y > 0, as_float(y), 1.0), jnp.where(y > 0, mu, 1.0)
@@ -99,7 +101,19 @@ def negative_binomial(y: Real, mu: Real, dispersion: Real) -> Real:
     errors = stirling_error(dispersion / at_count) - stirling_error(as_float(dispersion))
     peak = errors - stirling_error(1 / count) - 0.5 * jnp.log(count * at_count) - LOG_ROOT_TWO_PI
     above_zero = peak + (successes + failures)
-    return within(is_count(y), jnp.where(y > 0, above_zero, _log_no_events(mu, dispersion)))
+    return jnp.where(y > 0, above_zero, _log_no_events(mu, dispersion))
+
+
+@model(mu=positive(), dispersion=positive())
+def negative_binomial(y: Real, mu: Real, dispersion: Real) -> Real:
+    """Mean `mu` and variance `mu + dispersion * mu**2`; Poisson at `dispersion` 0."""
+    moderate = (dispersion > 1 / _LARGE_SHAPE) & (dispersion < _LARGE_SHAPE)
+    size = 1 / jnp.where(moderate, dispersion, 1.0)
+    rising = gammaln(y + size) - gammaln(size) - gammaln(as_float(y) + 1)
+    successes = rising + y * (jnp.log(jnp.where(y > 0, mu, 1.0)) - jnp.log(size))
+    plain = jnp.where(y > 0, successes, 0.0) - (y + size) * jnp.log1p(mu / size)
+    careful = _careful_negative_binomial(y, mu, dispersion)
+    return within(is_count(y), jnp.where(moderate & (y < _LARGE_COUNT), plain, careful))
 
 
 def _negative_binomial_start(y: Array, weights: Array) -> Start:

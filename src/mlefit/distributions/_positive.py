@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtri
+from jax.scipy.special import gammaln, ndtri
 
 from mlefit._base import Array
 from mlefit._declare.constraints import positive, real
@@ -16,6 +16,8 @@ from mlefit.special._elementary import LOG_ROOT_TWO_PI, log1mexp, log_failure, l
 from mlefit.special._gamma import log_gamma_kernel
 from mlefit.special._incomplete import Tails, gamma_tails
 from mlefit.special._inversion import invert, open_uniform
+
+_LARGE_SHAPE = 30.0  # from here the textbook gamma density, which is quicker, starts to cancel
 
 
 def _inside(y: Real) -> jax.Array:
@@ -75,8 +77,10 @@ exponential = exponential.replace(
 @model(shape=positive(), scale=positive())
 def gamma(y: Real, shape: Real, scale: Real) -> Real:
     """Mean `shape * scale` and variance `shape * scale**2`."""
-    inside = _inside(y)
-    return within(y > 0, log_gamma_kernel(as_float(shape), inside / scale) - jnp.log(inside))
+    inside, shape = _inside(y), as_float(shape)
+    plain = shape * (jnp.log(inside) - jnp.log(scale)) - inside / scale - gammaln(shape)
+    kernel = jnp.where(shape < _LARGE_SHAPE, plain, log_gamma_kernel(shape, inside / scale))
+    return within(y > 0, kernel - jnp.log(inside))
 
 
 def _gamma_start(y: Array, weights: Array) -> Start:

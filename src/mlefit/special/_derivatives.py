@@ -22,7 +22,7 @@ def polynomial(coefficients: tuple[float, ...], x: jax.Array) -> jax.Array:
     """The polynomial with these coefficients, from the constant term up."""
     total = jnp.zeros_like(x)
     for coefficient in reversed(coefficients):
-        total = total * x + coefficient
+        total = jax.lax.add(jax.lax.mul(total, x), coefficient)  # quicker to trace than * and +
     return total
 
 
