@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import jax
+from threadpoolctl import ThreadpoolController
 
 from mlefit._base import double_precision
 
@@ -19,6 +21,36 @@ CORES = min(_USABLE or 1, 8)
 @cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(CORES, "mlefit")
+
+
+class _SerialBlas:
+    """Keeps BLAS on the calling thread.
+
+    Its own threads spin while they wait. So on work of middling size, or on a busy machine, they
+    can cost a hundred times what they save.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @cached_property
+    def _libraries(self) -> ThreadpoolController:
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:  # the setting is the whole process's
+            if not self._users:
+                self._limit = self._libraries.limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+serial_blas = _SerialBlas()
 
 
 def on_all_cores(run: Callable[[Any], _T], jobs: Sequence[Any]) -> list[_T]:
@@ -34,9 +66,10 @@ def on_all_cores(run: Callable[[Any], _T], jobs: Sequence[Any]) -> list[_T]:
             return [run(job) for job in jobs[start::count]]
 
     others: dict[int, Future[list[_T]]] = {}
-    # Once the main thread has ended, Python gives no more work to others.
-    with contextlib.suppress(RuntimeError):
-        for start in range(1, count):
-            others[start] = _pool().submit(share, start)
-    shares = [others[k].result() if k in others else share(k) for k in range(count)]
+    with serial_blas:
+        # Once the main thread has ended, Python gives no more work to others.
+        with contextlib.suppress(RuntimeError):
+            for start in range(1, count):
+                others[start] = _pool().submit(share, start)
+        shares = [others[k].result() if k in others else share(k) for k in range(count)]
     return [shares[index % count][index // count] for index in range(len(jobs))]

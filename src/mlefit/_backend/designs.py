@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _WIDE = 24  # columns, from which a symmetric product repays its square roots
+_FEW_POINTS = 8
 _SCALED_AT_ONCE = 2**18  # numbers
 
 
@@ -22,6 +23,8 @@ class Dense:
     def times(self, coefficients: Array) -> Array:
         """From (points, columns) to (points, rows)."""
         if self.columns.ndim == 2:
+            if 1 < len(coefficients) < _FEW_POINTS and not self.columns.flags.c_contiguous:
+                return np.ascontiguousarray((self.columns.T @ coefficients.T).T)  # twice as quick
             return coefficients @ self.columns
         return (coefficients[:, None] @ self.columns)[:, 0]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,18 @@ from mlefit._backend import grouping
 from mlefit._backend.blocks import Block, Gathered
 from mlefit._backend.function import RowFunction
 from mlefit._backend.grouping import Columns
-from mlefit._backend.passes import capacity, pass_of
+from mlefit._backend.passes import Pass, capacity, pass_of
 from mlefit._backend.tiling import Tiling
 from mlefit._base import Array
 from mlefit._data.sparse import is_sparse
 from mlefit._data.table import Table
+from mlefit._threads import on_all_cores
 from mlefit._trace.kernel import Kernel, kernel_of
 from mlefit._trace.split import Split
 
-_BLOCK, _SPARSE_BLOCK = 2**13, 2**16  # rows
+_SHORTEST_BLOCK, _BLOCK, _LONG_BLOCK, _SPARSE_BLOCK = 2**10, 2**13, 2**15, 2**16  # rows
+_DESIGN_BLOCK, _WORTH_SHARING, _LARGEST_SHARED = 2**20, 2**18, 2**22  # numbers
+_SHARES = 8
 _MOST_COPIED = 2**23  # numbers, in sorting rows by their branches
 _FEWEST_IN_BRANCH = 128  # rows, below which calls cost more than arithmetic
 _HELD_AT_ONCE = 2**19  # points times rows, in each of a predictor's terms
@@ -39,6 +43,7 @@ class OneSet:
 
     def __init__(self, split: Split, kernel: Kernel, columns: Columns, weights: Any, count: int):
         self.split = split
+        self.shared = count * _width(columns) >= _WORTH_SHARING  # among the cores
         self.blocks: list[tuple[Kernel, Block]] = []
         whole = Block(split.predictors, columns, (count,))
         tests = [test.reshape(test.shape[-1:]) for test in whole.data(kernel.tests)]
@@ -58,7 +63,11 @@ class OneSet:
     def _add(self, kernel: Kernel, columns: Columns, weights: Array | None, count: int) -> None:
         columns, weights = grouping.merged(columns, weights, count)
         count = count if weights is None else len(weights)
-        longest = _SPARSE_BLOCK if _has_sparse_design(self.split, columns) else _BLOCK
+        longest = _LONG_BLOCK if self.shared else _BLOCK
+        if _has_sparse_design(self.split, columns):
+            longest = _SPARSE_BLOCK
+        elif self.shared:  # a block of the design stays in cache between its two products
+            longest = int(np.clip(_DESIGN_BLOCK // _width(columns), _SHORTEST_BLOCK, longest))
         length = -(-count // -(-count // min(longest, 4 * capacity(kernel))))
         for start in range(0, count, length):
             at = slice(start, min(start + length, count))
@@ -70,17 +79,26 @@ class OneSet:
     def sums(self, kind: str, slots: Array, rates: Array | None, _: Any) -> list[Array]:
         split, count = self.split, len(slots)
         jobs = [(pass_of(k, kind, block.weights is not None), block) for k, block in self.blocks]
-        sums = [np.zeros((count, *shape)) for shape in jobs[0][0].shapes(split)]
-        for own, block in jobs:
-            step = max(1, _HELD_AT_ONCE // block.shape[0]) if split.predictors else count
-            if count <= step:
-                own.add(split, block, slots, rates, sums)  # type: ignore[arg-type]
-                continue
-            for start in range(0, count, step):
-                at = slice(start, start + step)
-                moving: Any = None if rates is None else rates[at]
-                own.add(split, block, slots[at], moving, [total[at] for total in sums])
-        return sums
+        shapes = [(count, *shape) for shape in jobs[0][0].shapes(split)]
+
+        def total(share: Sequence[tuple[Pass, Block]]) -> list[Array]:
+            sums = [np.zeros(shape) for shape in shapes]
+            for own, block in share:
+                step = max(1, _HELD_AT_ONCE // block.shape[0]) if split.predictors else count
+                if count <= step:
+                    own.add(split, block, slots, rates, sums)
+                    continue
+                for start in range(0, count, step):
+                    at = slice(start, start + step)
+                    moving = None if rates is None else rates[at]
+                    own.add(split, block, slots[at], moving, [part[at] for part in sums])
+            return sums
+
+        if not self.shared or math.prod(shapes[-1]) > _LARGEST_SHARED:
+            return total(jobs)
+        # A fixed number of shares keeps the order of addition the same on any machine.
+        shares = [jobs[start::_SHARES] for start in range(min(_SHARES, len(jobs)))]
+        return [reduce(np.add, parts) for parts in zip(*on_all_cores(total, shares))]
 
 
 class TiledSets:
@@ -99,12 +117,18 @@ class TiledSets:
         own = pass_of(self.kernel, kind, self.block.weights is not None)
         tiles, owners, starts = self.tiling.spread(sets)
         sums = [np.zeros((len(tiles), *shape)) for shape in own.shapes(self.split)]
-        step = max(1, own.numbers // self.tiling.length)
-        for start in range(0, len(tiles), step):
+        shared = len(tiles) * self.tiling.length >= _WORTH_SHARING
+        step = max(1, own.numbers * (1 + shared) // self.tiling.length)
+
+        def add(start: int) -> None:
             at = slice(start, start + step)
-            moving: Any = None if rates is None else rates[owners[at]]
+            moving = None if rates is None else rates[owners[at]]
             rows = Gathered(self.block, tiles[at])
             own.add(self.split, rows, slots[owners[at]], moving, [total[at] for total in sums])
+
+        add(0)  # by itself, since it works out what depends on the data alone
+        rest = range(step, len(tiles), step)
+        on_all_cores(add, rest) if shared else list(map(add, rest))
         return sums if starts is None else [np.add.reduceat(total, starts) for total in sums]
 
 

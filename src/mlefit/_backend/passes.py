@@ -87,7 +87,9 @@ class ValuePass:
     def shapes(self, split: Split) -> list[tuple[int, ...]]:
         return [(), ()]
 
-    def add(self, split: Split, rows: Rows, slots: Array, _: None, sums: list[Array]) -> None:
+    def add(
+        self, split: Split, rows: Rows, slots: Array, _: Array | None, sums: list[Array]
+    ) -> None:
         unit = rows.unit
         weights = unit if rows.weights is None else rows.weights
         for at, (values,) in self.runner(split, rows, self.numbers, slots):
@@ -149,7 +151,10 @@ def _places(singles: tuple[int, ...]) -> tuple[Array, ...]:
     return slots, slots[i], slots[j], 1 + len(singles) + high * (high + 1) // 2 + low
 
 
+Pass = ValuePass | DerivativePass
+
+
 @lru_cache(maxsize=512)
-def pass_of(kernel: Kernel, kind: str, weighted: bool) -> ValuePass | DerivativePass:
+def pass_of(kernel: Kernel, kind: str, weighted: bool) -> Pass:
     """The pass for a "value", or for one of the kinds in `Kernel.terms`."""
     return ValuePass(kernel) if kind == "value" else DerivativePass(kernel, kind, weighted)

@@ -24,7 +24,7 @@ def approach(landscape: Landscape, point: Array, basis: Array, tolerance: float)
         if not (distance := np.sqrt(direction @ slope)) > 0:
             break
         step = basis @ direction
-        if distance * min(1, 2 * distance / before) < tolerance:  # at the rate so far
+        if distance * min(1, 1.5 * distance / before) < tolerance:  # at the rate so far
             return point + step
         length = 1 / max(1, np.abs(step * landscape.layout.logarithmic).max() / _LONGEST_LOG_STEP)
         for _ in range(_MOST_HALVINGS):

@@ -15,7 +15,7 @@ from mlefit._problem.problem import Problem
 from mlefit._problem.protocol import Likelihood
 from mlefit._solve.choice import best_of
 from mlefit._solve.maximum import maximize
-from mlefit._solve.solver import nothing_to_fit
+from mlefit._solve.solver import nothing_to_fit, suiting_threads
 from mlefit._verdict.probes import regular
 from mlefit._verdict.solution import Solution
 
@@ -107,7 +107,8 @@ def _onward(likelihood: Likelihood, point: Array) -> Solution:
 def refit(problem: Problem, start: Array, advance: Advance) -> Solutions:
     """Solve resampled data sets from the original maximum."""
     solutions = Solutions.empty(problem.n_sets, problem.size)
-    solutions.climb(problem, np.arange(problem.n_sets), start, advance)
+    with suiting_threads(problem):
+        solutions.climb(problem, np.arange(problem.n_sets), start, advance)
     return solutions
 
 
@@ -123,11 +124,14 @@ def solve_all(
     job = partial(maximize, hint=hint, seed=seed, search=search) if problem.size else nothing_to_fit
     order = np.random.default_rng(seed).permutation(problem.n_sets)
     pilots, rest = order[:_PILOTS], np.sort(order[_PILOTS:])
-    solutions.solve(problem, pilots, job, advance)
-    plain = [k for k in pilots.tolist() if k not in solutions.special and k not in solutions.errors]
-    unimodal = (problem.only(k).has_one_maximum(solutions.points[k]) for k in plain)
-    if len(rest) and problem.size and len(plain) >= _FEWEST_PILOTS and all(unimodal):
-        solutions.climb(problem, rest, np.median(solutions.points[plain], axis=0), advance)
-    else:
-        solutions.solve(problem, rest, job, advance)
+    with suiting_threads(problem):
+        solutions.solve(problem, pilots, job, advance)
+        plain = [
+            k for k in pilots.tolist() if k not in solutions.special and k not in solutions.errors
+        ]
+        unimodal = (problem.only(k).has_one_maximum(solutions.points[k]) for k in plain)
+        if len(rest) and problem.size and len(plain) >= _FEWEST_PILOTS and all(unimodal):
+            solutions.climb(problem, rest, np.median(solutions.points[plain], axis=0), advance)
+        else:
+            solutions.solve(problem, rest, job, advance)
     return solutions

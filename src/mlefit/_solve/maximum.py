@@ -25,7 +25,7 @@ _TIMID = ((1e-3, 0.0), (1.0, 1.0), (100.0, 3.0))  # damping and caution
 _TIMID_ITERATIONS = 500
 _CLEAR_LEAD = 15.0  # in log-likelihood, which chance hardly gives the wrong maximum of a sample
 _MOST_CARRIED = 4
-_HESSIAN_ERROR = 1e-7  # relative, from taking it one short step before the top
+_HESSIAN_ERROR = 3e-7  # relative, from taking it one short step before the top
 _INFEASIBLE_NOTE = "No climb was possible from the given start, so a search replaced it."
 _IRREGULAR_NOTE = "The given start led to no regular maximum; a search found this point."
 

@@ -1,5 +1,6 @@
 """The whole path from a problem, a start and an optimizer to a solution."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +13,14 @@ from mlefit._solve.candidates import Candidates
 from mlefit._solve.choice import best_of
 from mlefit._solve.maximum import maximize
 from mlefit._solve.objective import run_optimizer
+from mlefit._threads import serial_blas
 from mlefit._verdict.diagnosis import unconverged
 from mlefit._verdict.probes import regular
 from mlefit._verdict.solution import SAME_HEIGHT, Solution, Stage
 from mlefit.optimizers import Newton, Optimizer
+
+_TINY_WORK = 4096  # rows times parameters
+_TINY_HESSIAN, _HUGE_HESSIAN = 16, 1500  # parameters
 
 
 def solve(
@@ -31,11 +36,18 @@ def solve(
         if not finish:
             return replace(_as_it_stands(problem, stage.point), stages=stages)
         given = stage.point if np.isfinite(stage.value) else given
-    solution = maximize(problem, given, seed, search)
+    with suiting_threads(problem):
+        solution = maximize(problem, given, seed, search)
     faults.check_indexes(problem, solution.point[None])
     last = Stage(Newton.name, solution.point, solution.value, problem.evaluations)
     notes = solution.notes + _method_note(problem, solution)
     return replace(solution, stages=(*stages, last), notes=notes)
+
+
+def suiting_threads(problem: Problem) -> AbstractContextManager[None]:
+    """BLAS keeps to one thread by itself on tiny work, and its threads pay only on huge work."""
+    tiny = problem.n_rows * problem.size < _TINY_WORK and problem.size < _TINY_HESSIAN
+    return nullcontext() if tiny or problem.size > _HUGE_HESSIAN else serial_blas
 
 
 def nothing_to_fit(problem: Problem) -> Solution:

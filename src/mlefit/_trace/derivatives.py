@@ -130,7 +130,12 @@ def _partial(node: Node, position: int) -> Node:
     traced = _traced_partial(node.op, node.detail, kinds, position)
     if isinstance(traced, str):
         raise Unsupported(traced)
-    return _replay(traced, node.operands)[0]
+    partial = _replay(traced, node.operands)[0]
+    if node.op == "pow" and position == 0 and node.operands[1].op != "constant":
+        base, exponent = node.operands  # away from zero, one power serves for all its derivatives
+        lowered = apply("mul", exponent, apply("div", node, base))
+        return apply("where", apply("eq", base, ZERO), partial, lowered)
+    return partial
 
 
 def _replay(traced: Jaxpr, operands: Sequence[Node]) -> list[Node]:
