@@ -1,5 +1,7 @@
 """Look out from a maximum along each coordinate, for hills that no climb has visited."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from mlefit._base import Array
@@ -12,7 +14,9 @@ _ACROSS_A_RANGE = np.log(1 / np.linspace(0.97, 0.03, 24) - 1)  # logits
 _BEYOND_THE_SCALES = np.array([0.7, 1.4, 2.1])  # in logs
 _NEAR_THE_ENDS = np.array([-3.0, 3.0])  # logits
 _ROUGH = 3  # hills, which show that there are more between the places looked at
-_FINER, _WELL_RESOLVED = (8, 4), 6  # subdivisions, until there are so many places to a hill
+_FIRST_PARTS, _LATER_PARTS = 8, 3  # into which a gap between places is cut
+_WELL_RESOLVED = 6  # places from one hill to the next
+_MOST_TURNS, _LONGEST_SCAN, _WORTH_ANOTHER_TURN = 5, 3000, 1.05
 _RELIEF = 1e-3
 _MOST_HILLS, _MOST_PITS = 4, 2
 
@@ -39,7 +43,7 @@ def hills(likelihood: Likelihood, options: Options, point: Array) -> Array:
     Among many hills the deepest pits are starts too, as a change of sign may make peaks of them.
     """
     grids, starts = _grids(likelihood, options, point), [np.zeros((0, len(point)))]
-    for finer in (*_FINER, 0):
+    for turn in range(_MOST_TURNS + 1):
         if not grids:
             break
         lines = [_line(point, coordinate, grid) for coordinate, grid in grids.items()]
@@ -47,21 +51,27 @@ def hills(likelihood: Likelihood, options: Options, point: Array) -> Array:
         heights, rough = np.split(likelihood.values(np.concatenate(lines)), ends), {}
         for (coordinate, grid), line, height in zip(grids.items(), lines, heights):
             tops = _tops(height)
-            if (
-                len(tops) >= _ROUGH
-                and finer
-                and (finer == _FINER[0] or len(tops) * _WELL_RESOLVED > len(grid))
-            ):
-                places = np.arange((len(grid) - 1) * finer + 1) / finer
-                rough[coordinate] = np.interp(places, np.arange(len(grid)), grid)
-                continue
+            if len(tops) >= _ROUGH and turn < _MOST_TURNS and len(grid) < _LONGEST_SCAN:
+                finer = _subdivided(grid, np.sort(tops) if turn else None)
+                if len(finer) > _WORTH_ANOTHER_TURN * len(grid):
+                    rough[coordinate] = finer
+                    continue
             starts.append(line[tops[grid[tops] != point[coordinate]][:_MOST_HILLS]])
             if len(tops) >= _ROUGH:
-                starts.append(
-                    line[_tops(np.where(np.isfinite(height), -height, -np.inf))[:_MOST_PITS]]
-                )
+                pits = _tops(np.where(np.isfinite(height), -height, -np.inf))
+                starts.append(line[pits[:_MOST_PITS]])
         grids = rough
     return np.concatenate(starts)
+
+
+def _subdivided(grid: Array, tops: Array | None) -> Array:
+    """More places everywhere, or else around tops that are too close together to be resolved."""
+    parts = np.full(len(grid) - 1, _FIRST_PARTS if tops is None else 1)
+    for left, right in pairwise(() if tops is None else tops.tolist()):
+        if right - left < _WELL_RESOLVED:
+            parts[max(left - _WELL_RESOLVED, 0) : right + _WELL_RESOLVED] = _LATER_PARTS
+    steps = np.append(0, np.cumsum(parts))
+    return np.interp(np.arange(steps[-1] + 1), steps, grid)
 
 
 def _line(point: Array, coordinate: int, grid: Array) -> Array:
@@ -94,8 +104,7 @@ def _tops(heights: Array) -> Array:
     changes = np.diff(heights)
     steps = np.flatnonzero(np.abs(changes) > _RELIEF)
     turns = np.flatnonzero((changes[steps[:-1]] > 0) & (changes[steps[1:]] < 0))
-    tops = np.array(
-        [a + 1 + heights[a + 1 : b + 1].argmax() for a, b in zip(steps[turns], steps[turns + 1])],
-        dtype=int,
-    )
+    tops, ends = steps[turns] + 1, steps[turns + 1] + 1
+    for k in np.flatnonzero(ends - tops > 1):
+        tops[k] += heights[tops[k] : ends[k]].argmax()
     return tops[np.argsort(-heights[tops], kind="stable")]
