@@ -24,10 +24,11 @@ from mlefit._trace.graph import (
 )
 from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr, is_literal, library_name
 from mlefit._trace.operations import OPERATIONS, dtype_of
+from mlefit._trace.terms import NOTHING, UNIT, Term
 
 Slopes = dict[int, Node]  # by direction, without the zeros
 
-_NONE: Slopes = {}
+_NONE: dict[int, Term] = {}
 _MOST_SLOPES = 25_000
 _STEPS = {"floor", "ceil", "sign", "round_away", "round_even", "stop", "root"}
 _UNCHANGED = {"copy", "copy_p", "real", "optimization_barrier", "stage"}
@@ -121,8 +122,6 @@ def _traced_partial(op: str, detail: Any, kinds: tuple[str, ...], position: int)
 
 
 def _partial(node: Node, position: int) -> Node:
-    if node.op == "mul":
-        return node.operands[1 - position]
     if node.op == "horner":
         slopes = tuple(power * c for power, c in enumerate(node.detail))[1:]
         return apply("horner", node.operands[0], detail=slopes)
@@ -130,12 +129,7 @@ def _partial(node: Node, position: int) -> Node:
     traced = _traced_partial(node.op, node.detail, kinds, position)
     if isinstance(traced, str):
         raise Unsupported(traced)
-    partial = _replay(traced, node.operands)[0]
-    if node.op == "pow" and position == 0 and node.operands[1].op != "constant":
-        base, exponent = node.operands  # away from zero, one power serves for all its derivatives
-        lowered = apply("mul", exponent, apply("div", node, base))
-        return apply("where", apply("eq", base, ZERO), partial, lowered)
-    return partial
+    return _replay(traced, node.operands)[0]
 
 
 def _replay(traced: Jaxpr, operands: Sequence[Node]) -> list[Node]:
@@ -161,16 +155,6 @@ def _replay(traced: Jaxpr, operands: Sequence[Node]) -> list[Node]:
     return [read(variable) for variable in traced.jaxpr.outvars]
 
 
-def _plus(a: Node, b: Node) -> Node:
-    if a is ZERO or b is ZERO:
-        return b if a is ZERO else a
-    return apply("plus", a, b)
-
-
-def _minus(a: Node) -> Node:
-    return a if a is ZERO else apply("neg", a)
-
-
 def _sources(node: Node) -> Sequence[Node]:
     """The operands whose derivatives make up a node's own."""
     if node.kind != "f" or node.op in _STEPS or not node.reads & (FREE | TANGENT):
@@ -187,17 +171,19 @@ class Differentiator:
 
     def along(self, roots: Sequence[Node], tangents: dict[Node, Node]) -> list[Node]:
         """The roots' derivatives when some leaves move at the given rates."""
-        found = self._forward(roots, {leaf: {0: rate} for leaf, rate in tangents.items()})
+        found = self._forward(
+            roots, {leaf: {0: UNIT.times(rate)} for leaf, rate in tangents.items()}
+        )
         return [slopes.get(0, ZERO) for slopes in found]
 
     def jacobian(
         self, roots: Sequence[Node], leaves: Sequence[Node], triangle: bool = False
     ) -> list[Slopes]:
         """Each root's derivatives. In a `triangle`, root k has only those in leaves up to k."""
-        return self._forward(roots, {leaf: {k: ONE} for k, leaf in enumerate(leaves)}, triangle)
+        return self._forward(roots, {leaf: {k: UNIT} for k, leaf in enumerate(leaves)}, triangle)
 
     def _forward(
-        self, roots: Sequence[Node], seeds: dict[Node, Slopes], triangle: bool = False
+        self, roots: Sequence[Node], seeds: dict[Node, dict[int, Term]], triangle: bool = False
     ) -> list[Slopes]:
         order = ancestry(roots, _sources)
         last = dict.fromkeys(order, -1)  # direction that some root needs of each node
@@ -215,36 +201,44 @@ class Differentiator:
             self._spent += len(directions)
             if self._spent > _MOST_SLOPES:
                 raise Unsupported("many derivatives")
-            slopes = ((k, self._chain(node, [s.get(k, ZERO) for s in inputs])) for k in directions)
-            found[node] = {k: slope for k, slope in slopes if slope is not ZERO}
-        return [found.get(root, _NONE) for root in roots]
+            slopes = (
+                (k, self._chain(node, [s.get(k, NOTHING) for s in inputs])) for k in directions
+            )
+            found[node] = {k: slope for k, slope in slopes if slope.number}
+        return [{k: term.node() for k, term in found.get(root, _NONE).items()} for root in roots]
 
-    def _chain(self, node: Node, slopes: list[Node]) -> Node:
-        op = node.op
-        if op in ("add", "plus"):
-            return _plus(*slopes)
-        if op == "sub":
-            return _plus(slopes[0], _minus(slopes[1]))
-        if op in ("neg", "node_sum"):
-            return apply(op, slopes[0])
-        if op == "where":
-            return apply("where", node.operands[0], *slopes[1:])
-        if op == "mul" and node.operands[0] is node.operands[1]:
-            return apply("mul", node.operands[0], apply("mul", constant(2.0), slopes[0]))
+    def _chain(self, node: Node, slopes: list[Term]) -> Term:
+        op, operands, first = node.op, node.operands, slopes[0]
+        if op in ("add", "plus", "sub"):
+            return first.plus(slopes[1].negated() if op == "sub" else slopes[1])
+        if op == "neg":
+            return first.negated()
+        if op == "mul":
+            return first.times(operands[1]).plus(slopes[1].times(operands[0]))
         if op == "div":  # JAX squares the divisor, which overflows long before the result does
-            top, bottom = slopes
-            change = top if bottom is ZERO else _plus(top, _minus(apply("mul", node, bottom)))
-            return apply("mul", apply("div", ONE, node.operands[1]), change)
+            return first.over(operands[1]).plus(slopes[1].over(operands[1]).times(node).negated())
+        if op == "node_sum":
+            return first.summed_over_nodes()
+        if op == "where":
+            return _chosen(operands[0], *slopes[1:])
         if op == "rule":  # the value, and then each argument followed by its partial
-            pairs = list(zip(slopes, node.operands[2::2]))
+            parts = (slope.times(partial) for slope, partial in zip(slopes, operands[2::2]))
         else:
-            moving = [k for k, slope in enumerate(slopes) if slope is not ZERO]
-            for position in moving:
-                if (node, position) not in self._partials:
-                    self._partials[node, position] = _partial(node, position)
-            pairs = [(slopes[k], self._partials[node, k]) for k in moving]
-        total = ZERO
-        for slope, partial in pairs:
-            if slope is not ZERO and partial is not ZERO:
-                total = _plus(total, apply("mul", partial, slope))
-        return total
+            parts = (
+                self._through(node, k, slope) for k, slope in enumerate(slopes) if slope.number
+            )
+        return reduce(Term.plus, parts, NOTHING)
+
+    def _through(self, node: Node, position: int, slope: Term) -> Term:
+        """One operand's share in a node's derivative."""
+        if node.op == "pow" and position == 0 and slope.cancels(node.operands[0]):
+            return slope.over(node.operands[0]).times(node.operands[1]).times(node)  # one power
+        if (node, position) not in self._partials:
+            self._partials[node, position] = _partial(node, position)
+        return slope.times_factors(self._partials[node, position], (node, *node.operands))
+
+
+def _chosen(test: Node, yes: Term, no: Term) -> Term:
+    if yes == no:
+        return yes
+    return UNIT.times(apply("where", test, yes.node(), no.node()))

@@ -5,9 +5,9 @@ two formulas that leave the same kernel share whatever was derived from it. The 
 a node is built change no result, but that `log(exp(x))` neither rounds nor overflows.
 """
 
-import itertools
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -29,18 +29,17 @@ class Unsupported(Exception):
 class Node:
     """An operation on other nodes, or a leaf. Never changed once made."""
 
-    __slots__ = ("__weakref__", "age", "detail", "kind", "op", "operands", "reads")
+    __slots__ = ("__weakref__", "detail", "kind", "op", "operands", "rank", "reads")
 
     op: str
     operands: tuple["Node", ...]
     detail: Any  # a constant's value, a leaf's name, an exponent
     kind: str  # "f", "i" or "b"
     reads: int
-    age: int  # rises from operands to results
+    rank: int  # orders nodes by their form alone, so that rounding repeats in any process
 
 
 _nodes: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
-_ages = itertools.count()
 _lock = threading.RLock()
 
 
@@ -56,7 +55,8 @@ def make(op: str, operands: tuple[Node, ...], detail: Any, kind: str, reads: int
                     reads |= operand.reads
             node = _nodes[key] = Node()
             node.op, node.operands, node.detail, node.kind = op, operands, detail, kind
-            node.reads, node.age = reads, next(_ages)
+            form = zlib.crc32((op if detail is None else f"{op}{detail!r}"[:200]).encode())
+            node.reads, node.rank = reads, hash((form, *[operand.rank for operand in operands]))
     return node
 
 
@@ -91,7 +91,7 @@ def apply(op: str, *operands: Node, detail: Any = None) -> Node:
         values = [dtype_of(operand.kind)(operand.detail) for operand in operands]
         with np.errstate(all="ignore"):
             return constant(operation.numpy(*values, *[detail] * (detail is not None)))
-    if op in _COMMUTATIVE and operands[0].age > operands[1].age:
+    if op in _COMMUTATIVE and operands[0].rank > operands[1].rank:
         operands = operands[::-1]
     kind = detail if op == "convert" else operation.kind or operands[-1].kind
     reads = operands[0].reads & ~QUADRATURE if op in ("node_sum", "node_min") else -1
