@@ -34,16 +34,17 @@ class Candidates:
         return Options(self.likelihood.layout, self.likelihood.example_rows(), self.rng)
 
     @cached_property
-    def _suggested(self) -> Array:
+    def suggested(self) -> Array:
+        """The model's own starts."""
         return self._completed(self.likelihood.suggested_starts())
 
     def first(self) -> Array | None:
         """A start that is quick to find, if it is feasible."""
-        whole = self._suggested[~np.isnan(self._suggested).any(axis=1)]
+        whole = self.suggested[~np.isnan(self.suggested).any(axis=1)]
         if not self.open or len(whole) == 1:  # its climb will show whether it is feasible
             return whole[0] if self.open else self.given
         if not len(whole):
-            partial = np.where(np.isnan(self._suggested), 0, self._suggested)
+            partial = np.where(np.isnan(self.suggested), 0, self.suggested)
             whole = np.concatenate([partial, self._origin(), self._random(_FIRST_DRAWS)])
         value, impossible = self._score(whole)
         value[impossible > 0] = -np.inf
@@ -80,7 +81,7 @@ class Candidates:
         return children[feasible][: 2 * count : 2]
 
     def _proposed(self) -> Array:
-        special = [self._improved(s) if np.isnan(s).any() else s for s in self._suggested[:, None]]
+        special = [self._improved(s) if np.isnan(s).any() else s for s in self.suggested[:, None]]
         special.append(self._origin())
         drawn = self._random(min(_DRAWS_EACH * len(self.open), _MOST_DRAWS))
         drawn, feasible = self._ranked(np.concatenate([*special, drawn]))

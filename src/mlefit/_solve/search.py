@@ -13,6 +13,7 @@ from mlefit._verdict.solution import SAME_HEIGHT
 SCOUTING_ITERATIONS = 200
 LARGE_MODEL = 64  # parameters
 
+_HUGE_MODEL = 200
 _ROUGHLY = 0.03  # standard errors from the top, at which a climb's height is known
 _SAME_HILL = 0.5  # standard errors from a regular maximum, from where a climb can only end on it
 _NEAR_THE_BEST = 5.0  # in log-likelihood
@@ -92,7 +93,10 @@ class Search:
         likelihood, size = self.likelihood, self.likelihood.size
         self._tried |= set() if first is None else {first.tobytes()}
         starts = self.candidates.starts()
-        count = _FIRST_WAVE if size <= 16 else 2 if size <= 200 else 1
+        count = 2 if size <= _HUGE_MODEL else 1
+        if size <= LARGE_MODEL:  # coefficients seldom add maxima, and other parameters do
+            wanted = 2 * np.count_nonzero(~likelihood.coefficients()) - 1
+            count = min(max(_FIRST_WAVE, int(wanted), len(self.candidates.suggested)), _WAVE)
         self._look_around(np.array([s for s in starts if s.tobytes() not in self._tried][:count]))
         if size > LARGE_MODEL or self.is_unanimous():
             return
@@ -136,6 +140,11 @@ class Search:
         return peaks.points[k]
 
     def is_unanimous(self) -> bool:
-        """Whether all climbs ended at one height."""
+        """Whether all climbs ended at one height, and if that is a maximum's, at one place."""
         heights = [height for height in self.heights if height > -np.inf]
+        if self.leader is not None and sum(map(len, self.ends)) > 1:
+            ends = Peaks.join(self.ends)
+            offsets = ends.points[ends.value > -np.inf] - self.leader.points
+            if np.abs(np.linalg.solve(self.leader.basis[0], offsets.T)).max() > _SAME_HILL:
+                return False
         return len(heights) > 1 and max(heights) - min(heights) < 100 * SAME_HEIGHT
