@@ -16,6 +16,7 @@ import argparse
 import time
 import warnings
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -245,6 +246,7 @@ class BruteForce:
 
     def __call__(self, data, truth, rng):
         """The highest log-likelihood, and whether it is at a clear maximum."""
+        y, data = data["y"], jax.device_put(data)
 
         def objective(point):
             value, slope = map(np.asarray, self.sloped(point, data))
@@ -253,17 +255,17 @@ class BruteForce:
         draws = rng.uniform(*self.ends, (4000, len(truth)))
         order = np.argsort(np.nan_to_num(self.costs(draws, data), nan=np.inf))
         starts = [self.free(np.array(truth)), *draws[order[:30]], *draws[order[30:1530:50]]]
-        options = {"jac": True, "bounds": self.ends.T, "options": {"ftol": 1e-13}}
+        climb = partial(optimize.minimize, objective, jac=True, bounds=self.ends.T)
         guarded = np.isin(list(self.family.box), self.family.spikes)
-        ends = [optimize.minimize(objective, start, **options) for start in starts]
-        ends = [end for end in ends if not (guarded & (end.x == self.ends[0])).any()]
-        best = min(ends, key=lambda end: end.fun)
+        ends = [climb(start, options={"maxiter": 100}) for start in starts]
+        ends = sorted(ends, key=lambda end: ((guarded & (end.x == self.ends[0])).any(), end.fun))
+        best = min((climb(end.x, options={"ftol": 1e-14}) for end in ends[:3]), key=lambda e: e.fun)
         bowl = np.asarray(self.bent(best.x, data))
         inside = ((best.x > self.ends[0]) & (best.x < self.ends[1])).all()
         clear = inside and np.linalg.eigvalsh(bowl)[0] > 1e-6
         clear = clear and best.jac @ np.linalg.solve(bowl, best.jac) < 1e-6
         if limit := self.family.limit:
-            height = -limit.nnlf(limit.fit(data["y"]), data["y"])
+            height = -limit.nnlf(limit.fit(y), y)
             if height > -best.fun:
                 return height, False
         return -float(best.fun), bool(clear)

@@ -113,7 +113,7 @@ BINARY = [
     lambda a, b: a / (1 + b**2),
     lambda a, b: (a / jnp.exp(jnp.sin(b))) * jnp.exp(jnp.sin(b)),
     lambda a, b: (2 + jnp.sin(a)) ** jnp.tanh(b),
-    lambda a, b: jnp.where(a > b, a * b, a - b),
+    lambda a, b: jnp.where(a > b + 0.1, a * b, a - b),
     lambda a, b: special.logsumexp(jnp.array([a, b, 0.0])),
     lambda a, b: stats.norm.logpdf(a, b, 2.0),
 ]

@@ -41,7 +41,7 @@ def test_a_finished_fit_keeps_the_variables_that_it_read(holder, monkeypatch):
         stats.norm.ppf(0.9, mean, 21)
     )
     np.testing.assert_allclose(fit.residuals(), (TREES - mean) / 21)
-    assert np.std(fit.simulate(300)) == pytest.approx(21, rel=0.05)
+    assert np.std(fit.simulate(300)["y"]) == pytest.approx(21, rel=0.05)
     assert ml.fit(model, TREES).standard_errors["mu"] == pytest.approx(5 / np.sqrt(12))
 
 

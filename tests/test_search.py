@@ -65,9 +65,11 @@ def test_a_peak_too_faint_for_a_sample_of_the_rows():
 
 
 def test_a_search_that_runs_out_says_so():
+    waves = 10 * rng(0).normal(size=(30, 6))
+
     @ml.model(b=ml.real(6))
     def rugged(y, b):
-        return jnp.sin(40 * b[:, None] * b + y).sum() / 4 - (b**2).sum() / 8
+        return jnp.sin(waves @ b + y).sum() - (b**2).sum() / 8
 
     flagged({"many_maxima": " ".join(f"b[{k}]" for k in range(6))}, rugged, [0.3])
 

@@ -16,7 +16,7 @@ LARGE_MODEL = 64  # parameters
 _HUGE_MODEL = 200
 _ROUGHLY = 0.03  # standard errors from the top, at which a climb's height is known
 _SAME_HILL = 0.5  # standard errors from a regular maximum, from where a climb can only end on it
-_NEAR_THE_BEST = 5.0  # in log-likelihood
+_NEAR_THE_BEST, _TOP_SHARE = 5.0, 0.25  # in log-likelihood, or of its lead on the median maximum
 _WORTH_FINISHING = 1.0  # below the highest regular maximum
 _LAST_STEPS = 6
 _FIRST_WAVE, _WAVE, _MOST_WAVES = 5, 24, 12
@@ -34,7 +34,9 @@ class Search:
         self.maxima: list[Peaks] = []  # one regular maximum of each height, highest first
         self.heights: list[float] = []  # of every climb
         self.hinted = 0  # how many of the first climbs came from the user's start
-        self.exhausted = False  # whether the last wave allowed still found new maxima near the best
+        self.exhausted = (
+            False  # whether the last waves allowed still found new maxima near the best
+        )
         self._tried: set[bytes] = set()
         self._scanned = -np.inf
 
@@ -59,7 +61,10 @@ class Search:
                 found.append(fresh.value[k])
                 self.maxima.append(fresh[[k]])
         self.maxima.sort(key=lambda maximum: -maximum.value[0])
-        return any(value > self.best - _NEAR_THE_BEST for value in found)
+        if not found:
+            return False
+        middle = self.maxima[len(self.maxima) // 2].value[0]
+        return max(found) > self.best - max(_NEAR_THE_BEST, _TOP_SHARE * (self.best - middle))
 
     def climb(self, starts: Array, most: int | None = None) -> bool:
         """Climb from those of the starts that are new, and `add` the ends."""
@@ -102,7 +107,7 @@ class Search:
             return
         count = int(np.clip(_WAVE * _WORK / (likelihood.n_rows * size), 6, _WAVE))
         quiet = 0
-        for wave in range(_MOST_WAVES):
+        for _ in range(_MOST_WAVES):
             starts = self.candidates.starts(thorough=True)
             if self.maxima:
                 parents = np.concatenate([maximum.points for maximum in self.maxima[:3]])
@@ -111,10 +116,10 @@ class Search:
             news |= self._look_around(starts[:0])
             quiet = 0 if news else quiet + 1
             hits = sum(abs(height - self.best) < SAME_HEIGHT for height in self.heights)
-            settled = hits >= _ENOUGH_HITS and len(self.maxima) < _RUGGED
-            if quiet >= (1 if settled or not self.maxima else 2):
+            rugged = len(self.maxima) >= _RUGGED
+            if quiet > rugged * (1 if hits >= _ENOUGH_HITS else 2) + (0 < hits < _ENOUGH_HITS):
                 return
-            self.exhausted = wave == _MOST_WAVES - 1 and news and hits < _ENOUGH_HITS
+        self.exhausted = quiet < 2 and hits < _ENOUGH_HITS
 
     def _look_around(self, starts: Array) -> bool:
         """Climb from some starts, and from what can be seen from each new leader."""

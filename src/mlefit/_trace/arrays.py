@@ -303,14 +303,17 @@ def gather(array: Array, indexes: Array, params: Any, shape: Any, linear: bool) 
     return np.moveaxis(result, range(len(batch_shape), result.ndim), numbers.offset_dims)
 
 
+def scattered_sizes(numbers: Any, dimensions: int, updates: Sequence[int]) -> list[int]:
+    """The shape of the window that each index of a `scatter` writes, given the updates' shape."""
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    lengths = iter(updates[axis] for axis in numbers.update_window_dims)
+    return [1 if axis in dropped else next(lengths) for axis in range(dimensions)]
+
+
 def scatter(op: str | None, array: Array, indexes: Array, updates: Array, params: Any) -> Array:
     """`scatter` at known indexes, combining by `op` or else overwriting."""
     numbers = params["dimension_numbers"]
-    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    lengths = iter(updates.shape[axis] for axis in numbers.update_window_dims)
-    sizes = [1 if axis in dropped else next(lengths) for axis in range(array.ndim)]
-    mapped = list(numbers.scatter_dims_to_operand_dims)
-    check_starts(indexes, np.take(array.shape, mapped), np.take(sizes, mapped))
+    sizes = scattered_sizes(numbers, array.ndim, updates.shape)
     reading = jax.lax.GatherDimensionNumbers(
         numbers.update_window_dims,
         numbers.inserted_window_dims,

@@ -205,7 +205,10 @@ class Differentiator:
                 (k, self._chain(node, [s.get(k, NOTHING) for s in inputs])) for k in directions
             )
             found[node] = {k: slope for k, slope in slopes if slope.number}
-        return [{k: term.node() for k, term in found.get(root, _NONE).items()} for root in roots]
+        return [
+            {k: term.node() for k, term in found.get(root, _NONE).items() if k <= i or not triangle}
+            for i, root in enumerate(roots)
+        ]
 
     def _chain(self, node: Node, slopes: list[Term]) -> Term:
         op, operands, first = node.op, node.operands, slopes[0]

@@ -199,12 +199,17 @@ class _Lowering:
             for start, length, size in zip(operands[1 if reading else 2 :], shape, sizes):
                 if start is not None and is_known(start := _numbers(start)):
                     arrays.check_starts(start[None], [length], [size])
-        elif name == "gather" and params["mode"] == _MODES.PROMISE_IN_BOUNDS:
-            axes = list(params["dimension_numbers"].start_index_map)
-            if operands[1] is not None and is_known(starts := _numbers(operands[1])):
-                arrays.check_starts(
-                    starts, np.take(shape, axes), np.take(params["slice_sizes"], axes)
-                )
+            return
+        if name == "gather" and params["mode"] == _MODES.PROMISE_IN_BOUNDS:
+            axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
+        elif name.startswith("scatter"):
+            numbers, updates = params["dimension_numbers"], equation.invars[2].aval.shape
+            axes = numbers.scatter_dims_to_operand_dims
+            sizes = arrays.scattered_sizes(numbers, len(shape), updates)
+        else:
+            return
+        if operands[1] is not None and is_known(starts := _numbers(operands[1])):
+            arrays.check_starts(starts, [shape[k] for k in axes], [sizes[k] for k in axes])
 
     def _primitive(self, equation: Equation, operands: list[Array]) -> list[Array]:
         name, params, shape = (
