@@ -144,6 +144,15 @@ def test_a_function_of_a_parameter_at_its_bound():
     assert_allclose(ends, [0, -np.expm1(-3 * FALL / 20)], 1e-5, 1e-8)
 
 
+def test_an_entry_at_its_bound_is_held_fixed_and_said_to_be():
+    counts = np.array([3, 4, 5, 4, 4, 3, 5, 4.0])
+    fit = troubled("at_bound", ml.distributions.negative_binomial, counts)
+    variance = fit.derive(lambda p: p["mu"] + p["dispersion"] * p["mu"] ** 2)
+    assert variance.standard_error == pytest.approx(np.sqrt(4 / 8))
+    assert "dispersion held fixed" in str(variance)
+    assert not fit.derive(lambda p: 2 * p["mu"]).notes
+
+
 def test_a_function_of_separated_coefficients():
     x = np.array([-3, -2, -1.5, -0.5, 1, 1.5, 2, 4])
     fit = troubled("no_maximum", logit, {"y": x > 0, "X": np.c_[np.ones(8), x]})

@@ -295,7 +295,7 @@ def test_a_derivative_that_jax_lacks():
 def test_rows_whose_derivative_is_nan_in_every_mode_are_named_and_survived():
     @ml.model(shape=ml.positive(), scale=ml.positive())
     def survival(y, event, shape, scale):
-        return jnp.where(event, weibull(y, shape, scale), -((y / scale) ** shape))
+        return jnp.where(event, weibull(y, shape, scale), -(jnp.expm1(y / scale) ** shape))
 
     y = rng(0).weibull(0.7, 50)
     data = {"y": np.r_[y, 0], "event": np.arange(51) < 50}

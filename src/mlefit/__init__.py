@@ -2,8 +2,9 @@
 
 from mlefit import distributions, optimizers, special
 from mlefit._api.evaluation import information, loglik, score, surface
+from mlefit._api.fits import Fits
 from mlefit._api.fitting import compare, fit
-from mlefit._api.many import Fits, fit_many
+from mlefit._api.many import fit_many
 from mlefit._api.result import Fit
 from mlefit._blocks import censored, hurdle, mixture, regression, rename, truncated, zero_inflated
 from mlefit._declare.constraints import Constraint, interval, positive, real, unit_interval

@@ -1,26 +1,21 @@
 """Fit one model to many data sets."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from mlefit._api.fits import Fits
 from mlefit._api.result import Fit
 from mlefit._base import Array, double_precision, read_only, row_lengths, whole_number
 from mlefit._data.intake import check_support, read_table, unsupported_rows
-from mlefit._data.levels import Finder
 from mlefit._data.table import Table
 from mlefit._declare.model import Model, checked_model
-from mlefit._display.report import Displayed, Report, to_error
-from mlefit._display.summary import words
-from mlefit._errors import DataError, ModelError, listing, suggestion, warn
+from mlefit._errors import DataError, warn
 from mlefit._problem import faults
 from mlefit._problem.assembly import make_layout
 from mlefit._problem.density import trace_density
-from mlefit._problem.entries import Entries
+from mlefit._problem.layout import Layout
 from mlefit._problem.problem import Problem
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import choose_estimator
@@ -28,105 +23,6 @@ from mlefit._result.verdict import FitProblem
 from mlefit._solve import batch
 from mlefit._trace.snapshots import snapshot
 from mlefit._verdict.solution import NOT_CONVERGED
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Fits(Displayed):
-    """Many fits, with a leading axis over `groups`. `fits[group]` is that group's whole `Fit`.
-
-    A group that could not be fitted at all has NaN estimates, and a problem that says why.
-    """
-
-    model_name: str
-    groups: tuple[Any, ...]
-    loglik: Array
-    n_observations: Array
-    problems: tuple[tuple[FitProblem, ...], ...]
-    n_dropped: int
-    _entries: Entries
-    _values: Array
-    _errors: Array
-    _make_fit: Callable[[int], Fit] | None
-
-    @property
-    def estimates(self) -> dict[str, Array]:
-        return self._entries.split(self._values)
-
-    @property
-    def standard_errors(self) -> dict[str, Array]:
-        return self._entries.split(self._errors)
-
-    @property
-    def ok(self) -> Array:
-        return np.array([not problems for problems in self.problems])
-
-    def __len__(self) -> int:
-        return len(self.groups)
-
-    def __iter__(self) -> Iterator[Fit]:
-        return (self._fit_at(index) for index in range(len(self)))
-
-    @cached_property
-    def _find(self) -> Finder:
-        return Finder(self.groups)
-
-    def __contains__(self, group: object) -> bool:
-        return self._find(group) is not None
-
-    def __getitem__(self, group: Any) -> Fit:
-        if (index := self._find(group)) is None:
-            raise KeyError(f"No group {group!r}. {suggestion(group, list(map(str, self.groups)))}")
-        return self._fit_at(index)
-
-    @double_precision
-    def _fit_at(self, index: int) -> Fit:
-        if np.isnan(self.loglik[index]):
-            raise DataError(self.problems[index][0].message)
-        if self._make_fit is None:
-            raise ModelError(
-                "Stored fits hold only their table. Store fits[group] for a whole Fit."
-            )
-        return self._make_fit(index)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fits, tuple(vars(replace(self, _make_fit=None)).values())
-
-    def _verdicts(self) -> list[str]:
-        return [", ".join(problem.kind for problem in problems) for problems in self.problems]
-
-    def _columns(self) -> dict[str, Any]:
-        columns: dict[str, Any] = {}
-        for label, values, errors in zip(self._entries.labels, self._values.T, self._errors.T):
-            columns |= {label: values, f"{label}_standard_error": errors}
-        fixed = {"loglik": self.loglik, "n_observations": self.n_observations, "ok": self.ok}
-        own = {"group": list(self.groups), **fixed, "problems": self._verdicts()}
-        # A parameter may be called "group"; it keeps its name and the label's column gives way.
-        own = {f"{name}_" if name in columns else name: values for name, values in own.items()}
-        return dict([next(iter(own.items())), *columns.items(), *own.items()])
-
-    def _tally(self) -> str:
-        kinds = Counter(words(problem.kind) for problems in self.problems for problem in problems)
-        groups = listing(self.groups[index] for index in np.flatnonzero(~self.ok))
-        counts = listing(f"{kind} {count:,}" for kind, count in kinds.items())
-        return f"{(~self.ok).sum():,} of {len(self):,} fits have problems ({counts}): {groups}."
-
-    def _report(self) -> Report:
-        rows = [
-            [
-                str(group),
-                *(f"{to_error(x, e)} ({to_error(e, e)})" for x, e in zip(xs[:3], es)),
-                words(verdict) or "ok",
-            ]
-            for group, xs, es, verdict in zip(
-                self.groups[:10], self._values, self._errors, self._verdicts()
-            )
-        ]
-        above = [] if self.ok.all() else [self._tally()]
-        above += [f"Incomplete rows dropped {self.n_dropped:,}"] * bool(self.n_dropped)
-        below = ["Standard errors are in brackets. to_frame() has every group and parameter."]
-        status = "All converged" if self.ok.all() else "PROBLEMS"
-        title = f"{len(self):,} maximum-likelihood fits: {self.model_name}"
-        return Report(title, status, above, ["", *self._entries.labels[:3], ""], rows, below)
 
 
 @double_precision
@@ -152,65 +48,99 @@ def fit_many(
     Warns:
         FitWarning: once, if any of the fits has problems.
     """
-    seed, support = whole_number(seed, "seed", 0), checked_model(model).support
-    reading = {"weights": weights, "groups": by, "missing": missing, "stacked": by is None}
-    model, table = read_table(model.replace(support=None), data, **reading)  # type: ignore[arg-type]
-    model = model.replace(support=support)
-    assert table.groups is not None
-    if (np.diff(table.groups) < 0).any():
-        table = table.take(np.argsort(table.groups, kind="stable"))
+    seed = whole_number(seed, "seed", 0)
+    model, table, lengths = _read_groups(checked_model(model), data, by, weights, missing)
     layout = make_layout(model, table, fixed)
-    given, count = layout.read_start(start), len(table.group_levels)
-    entries, everything = layout.entries, tuple(layout.entries.labels)
-    values, errors = np.full((2, count, len(everything)), np.nan)
-    loglik, places = np.full(count, np.nan), np.zeros((count, 2), dtype=int)
-    failures = _unusable_groups(model, table)
-    parts: list[tuple[Problem, batch.Solutions]] = []
-
-    def make_fit(index: int, errors_only: bool = False) -> Fit:
-        problem, solutions = parts[places[index, 0]]
-        alone = problem.only(places[index, 1])
-        alone.n_dropped = 0  # the table's count is for all groups together
-        estimator = choose_estimator(alone, covariance, None, False)
-        return Fit._of(alone, solutions[places[index, 1]], estimator, errors_only)
-
-    problems: list[tuple[FitProblem, ...]] = [()] * count
-    with progress_bar(progress, f"Fitting {model.name}", "fits", count - len(failures)) as advance:
-        for groups, rows, lengths in _batches(table, failures, model.joint):
-            density = trace_density(
-                model, layout, rows.take(np.arange(lengths[0])) if model.joint else rows
-            )
-            problem = Problem(snapshot(model), layout, density, rows, lengths)
+    hint, results = layout.read_start(start), _Results(layout, len(lengths), covariance)
+    results.fail(_unusable_groups(model, table, lengths))
+    count = len(lengths) - len(results.failures)
+    with progress_bar(progress, f"Fitting {model.name}", "fits", count) as advance:
+        for groups, rows in _batches(table, lengths, results.failures, model.joint):
+            first = rows.take(np.arange(lengths[groups[0]])) if model.joint else rows
+            density = trace_density(model, layout, first)
+            problem = Problem(snapshot(model), layout, density, rows, lengths[groups])
             plain = choose_estimator(problem, covariance, None, False).kind == "hessian"
-            solutions = batch.solve_all(problem, given, search, seed, advance)
+            solutions = batch.solve_all(problem, hint, search, seed, advance)
             faults.check_indexes(problem, np.nan_to_num(solutions.points))
-            places[groups, 0], places[groups, 1] = len(parts), np.arange(len(groups))
-            parts.append((problem, solutions))
-            values[groups], loglik[groups] = layout.natural(solutions.points), solutions.value
-            errors[groups] = row_lengths(layout.push(solutions.points, solutions.basis))
-            failures |= {groups[index]: message for index, message in solutions.errors.items()}
-            for group in groups[list(solutions.special)] if plain else groups:
-                if group not in failures:
-                    one = make_fit(group, errors_only=True)
-                    errors[group], problems[group] = one._errors, one.problems
-    for group, message in failures.items():
-        problems[group] = (FitProblem(NOT_CONVERGED, everything, f"Not fitted: {message}"),)
-        values[group] = errors[group] = np.nan
-    if len(failures) == count:
-        raise DataError(f"None of the data sets could be fitted. The first: {problems[0][0]}")
-    sizes = np.bincount(table.groups, table.weights, count)  # type: ignore[arg-type]
-    arrays = read_only(values), read_only(errors)
-    known = model.name, table.group_levels, read_only(loglik), read_only(sizes), tuple(problems)
-    result = Fits(*known, table.dropped, entries, *arrays, make_fit)
-    if not result.ok.all():
-        warn(f"{result._tally()} The first: {next(filter(None, problems))[0]}")
-    return result
+            results.add(groups, problem, solutions, plain)
+    if len(results.failures) == len(lengths):
+        raise DataError(
+            f"None of the data sets could be fitted. The first: {results.problems[0][0]}"
+        )
+    sizes = (
+        np.bincount(np.asarray(table.groups), table.weights, len(lengths))
+        if table.weights is not None
+        else lengths
+    )
+    arrays = map(read_only, (results.loglik, sizes, results.values, results.errors))
+    loglik, sizes, values, errors = arrays
+    known = model.name, table.group_levels, loglik, sizes, tuple(results.problems), table.dropped
+    fits = Fits(*known, layout.entries, values, errors, results.fit)
+    if any(results.problems):
+        warn(f"{fits._tally()} The first: {next(filter(None, results.problems))[0]}")
+    return fits
 
 
-def _unusable_groups(model: Model, table: Table) -> dict[int, str]:
+class _Results:
+    """The numbers of each group, and the means to make its whole fit."""
+
+    def __init__(self, layout: Layout, count: int, covariance: str | None) -> None:
+        self.layout, self.covariance = layout, covariance
+        self.values, self.errors = np.full((2, count, len(layout.fixed)), np.nan)
+        self.loglik, self.failures = np.full(count, np.nan), set[int]()
+        self.problems: list[tuple[FitProblem, ...]] = [()] * count
+        self._parts: list[tuple[Problem, batch.Solutions]] = []
+        self._places = np.zeros((count, 2), dtype=int)  # each group's part, and its set in that
+
+    def fail(self, reasons: Mapping[int, str]) -> None:
+        for group, reason in reasons.items():
+            labels = self.layout.entries.labels
+            self.problems[group] = (FitProblem(NOT_CONVERGED, labels, f"Not fitted: {reason}"),)
+            self.values[group] = self.errors[group] = np.nan
+            self.failures.add(group)
+
+    def add(self, groups: Array, problem: Problem, solutions: batch.Solutions, plain: bool) -> None:
+        """If the covariance is `plain`, only the irregular groups need a whole fit made."""
+        self._places[groups, 0], self._places[groups, 1] = len(self._parts), np.arange(len(groups))
+        self._parts.append((problem, solutions))
+        self.values[groups], self.loglik[groups] = (
+            self.layout.natural(solutions.points),
+            solutions.value,
+        )
+        self.errors[groups] = row_lengths(self.layout.push(solutions.points, solutions.basis))
+        self.fail({int(groups[index]): reason for index, reason in solutions.errors.items()})
+        irregular = [index for index, solution in solutions.special.items() if solution.findings]
+        for group in groups[irregular] if plain else groups:
+            if group not in self.failures:
+                one = self.fit(group, errors_only=True)
+                self.errors[group], self.problems[group] = one._errors, one.problems
+
+    def fit(self, group: int, errors_only: bool = False) -> Fit:
+        part, index = self._places[group]
+        problem, solutions = self._parts[part]
+        alone = problem.only(index)
+        alone.n_dropped = 0  # the table's count is for all groups together
+        estimator = choose_estimator(alone, self.covariance, None, False)
+        return Fit._of(alone, solutions[index], estimator, errors_only)
+
+
+def _read_groups(
+    model: Model, data: Any, by: Any, weights: Any, missing: str
+) -> tuple[Model, Table, Array]:
+    """The rows sorted by group, and their number in each. One bad row fails only its own group."""
+    reading = {"weights": weights, "groups": by, "missing": missing, "stacked": by is None}
+    read, table = read_table(model.replace(support=None), data, **reading)  # type: ignore[arg-type]
+    groups = np.asarray(table.groups)
+    if (groups[1:] < groups[:-1]).any():
+        table = table.take(np.argsort(groups, kind="stable"))
+    starts = np.searchsorted(np.asarray(table.groups), np.arange(len(table.group_levels) + 1))
+    return read.replace(support=model.support), table, np.diff(starts)
+
+
+def _unusable_groups(model: Model, table: Table, lengths: Array) -> dict[int, str]:
     """The groups that have no rows left, or rows outside the model's support, with the reason."""
     assert table.groups is not None
-    empty = np.flatnonzero(np.bincount(table.groups, minlength=len(table.group_levels)) == 0)
+    empty = np.flatnonzero(lengths == 0)
     reasons = dict.fromkeys(empty.tolist(), "each row has a missing value or a weight of zero.")
     for group in np.unique(table.groups[unsupported_rows(model, table)]).tolist():
         try:
@@ -223,14 +153,13 @@ def _unusable_groups(model: Model, table: Table) -> dict[int, str]:
 
 
 def _batches(
-    table: Table, skipped: Mapping[int, str], joint: bool
-) -> Iterator[tuple[Array, Table, Array]]:
-    """Groups that can share a program, with their rows and lengths. A joint one's is not padded."""
+    table: Table, lengths: Array, skipped: set[int], joint: bool
+) -> Iterator[tuple[Array, Table]]:
+    """Groups that can share a program, with their rows. A joint model's rows are not padded."""
     assert table.groups is not None
-    lengths = np.bincount(table.groups, minlength=len(table.group_levels))
     kinds = lengths.copy() if joint else np.ones_like(lengths)
     kinds[list(skipped)] = 0
     for kind in np.unique(kinds[kinds > 0]):
         chosen = kinds == kind
         rows = table if chosen.all() else table.take(np.flatnonzero(chosen[table.groups]))
-        yield np.flatnonzero(chosen), rows, lengths[chosen]
+        yield np.flatnonzero(chosen), rows

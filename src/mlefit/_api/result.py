@@ -90,7 +90,7 @@ class Fit(Record, Displayed):
     @double_precision
     def derive(self, function: Callable[[dict[str, Any]], Any]) -> Derived:
         """A `jax.numpy` function of the estimates dict: a number, an array, or a dict of them."""
-        return Derived.of(self, function)
+        return Derived.of(self, function, hold_bounds=True)
 
     @double_precision
     def wald_test(self, function: Callable[[dict[str, Any]], Any]) -> Test:

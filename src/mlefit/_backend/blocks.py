@@ -116,7 +116,9 @@ class Block:
 class Gathered:
     """Chosen tiles of a block, one for each point."""
 
-    def __init__(self, block: Block, tiles: Array | slice) -> None:
+    def __init__(self, block: Block, places: Array) -> None:
+        adjacent = (places[1:] - places[:-1] == 1).all()  # and so need no copying
+        tiles = slice(places[0], places[-1] + 1) if adjacent else places
         self.block, self.tiles, self.unit = block, tiles, block.unit
         self.weights = None if block.weights is None else block.weights[tiles]
         chosen = {design: Dense(design.columns[tiles]) for design in block.designs}  # type: ignore[union-attr]

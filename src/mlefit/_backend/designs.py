@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _WIDE = 24  # columns, from which a symmetric product repays its square roots
 _FEW_POINTS = 8
+_ROWS_AT_ONCE = 2048
 _SCALED_AT_ONCE = 2**18  # numbers
 
 
@@ -31,7 +32,10 @@ class Dense:
     def pull(self, rows: Array) -> Array:
         """From (terms, points, rows) to (terms, points, columns)."""
         if self.columns.ndim == 2:
-            return (rows.reshape(-1, rows.shape[2]) @ self.columns.T).reshape(*rows.shape[:2], -1)
+            # Unlike `@`, this lets other threads run although its result is small.
+            return np.dot(rows.reshape(-1, rows.shape[2]), self.columns.T).reshape(
+                *rows.shape[:2], -1
+            )
         return (self.columns @ rows.transpose(1, 2, 0)).transpose(2, 0, 1)
 
     def add_gram(self, other: "Design", weights: Array, total: Array) -> None:
@@ -42,8 +46,10 @@ class Dense:
             total += (self.columns * weights[:, None]) @ other.columns.mT
         elif other is self and len(self.columns) >= _WIDE and (weights <= 0).all():
             for own, root in zip(total, np.sqrt(-weights)):
-                scaled = self.columns * root
-                own -= scaled @ scaled.T
+                for start in range(0, len(root), _ROWS_AT_ONCE):
+                    at = slice(start, start + _ROWS_AT_ONCE)
+                    scaled = self.columns[:, at] * root[at]
+                    own -= scaled @ scaled.T
         else:
             step = max(1, _SCALED_AT_ONCE // self.columns.size)
             for start in range(0, len(weights), step):

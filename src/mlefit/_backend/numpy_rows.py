@@ -20,8 +20,8 @@ from mlefit._threads import on_all_cores
 from mlefit._trace.kernel import Kernel, kernel_of
 from mlefit._trace.split import Split
 
-_SHORTEST_BLOCK, _BLOCK, _LONG_BLOCK, _SPARSE_BLOCK = 2**10, 2**13, 2**15, 2**16  # rows
-_DESIGN_BLOCK, _WORTH_SHARING, _LARGEST_SHARED = 2**20, 2**18, 2**22  # numbers
+_SHORTEST_BLOCK, _BLOCK, _LONG_BLOCK = 2**10, 2**13, 2**16  # rows
+_DESIGN_BLOCK, _WORTH_SHARING, _LARGEST_SHARED = 2**19, 2**18, 2**22  # numbers
 _SHARES = 8
 _MOST_COPIED = 2**23  # numbers, in sorting rows by their branches
 _FEWEST_IN_BRANCH = 128  # rows, below which calls cost more than arithmetic
@@ -65,7 +65,7 @@ class OneSet:
         count = count if weights is None else len(weights)
         longest = _LONG_BLOCK if self.shared else _BLOCK
         if _has_sparse_design(self.split, columns):
-            longest = _SPARSE_BLOCK
+            longest = _LONG_BLOCK
         elif self.shared:  # a block of the design stays in cache between its two products
             longest = int(np.clip(_DESIGN_BLOCK // _width(columns), _SHORTEST_BLOCK, longest))
         length = -(-count // -(-count // min(longest, 4 * capacity(kernel))))
@@ -118,7 +118,7 @@ class TiledSets:
         tiles, owners, starts = self.tiling.spread(sets)
         sums = [np.zeros((len(tiles), *shape)) for shape in own.shapes(self.split)]
         shared = len(tiles) * self.tiling.length >= _WORTH_SHARING
-        step = max(1, own.numbers * (1 + shared) // self.tiling.length)
+        step = max(1, own.numbers * (4 if shared else 1) // self.tiling.length)
 
         def add(start: int) -> None:
             at = slice(start, start + step)

@@ -114,10 +114,10 @@ def _lies_below(values: Array, base: Array, rise: Array) -> bool:
 def _level_points_are_highest(values: Array, slopes: Array, trials: Array) -> bool:
     """Values are (settings, rows), and slopes have a further axis over the variables."""
     origins, rows = trials[:, :1], trials[:, 1:]
-    size = rows.shape[1]
-    others = np.arange(size - 1) + (np.arange(size - 1) >= np.arange(size)[:, None])
-    weights = np.linalg.det(slopes[origins[:, :, None], rows[:, others]]) * (-1) ** np.arange(size)
-    weights /= (weights @ np.ones(size))[:, None]  # by Cramer's rule
+    size, (first, *rest) = rows.shape[1], slopes[origins, rows].transpose(2, 0, 1)
+    # The weights are at right angles to the slopes in each variable.
+    weights = np.cross(first, rest[0]) if rest else first[:, ::-1] * [1, -1]
+    weights /= (weights @ np.ones(size))[:, None]
     chosen = np.flatnonzero((weights > _LEAST_WEIGHT) @ np.ones(size) == size)
     heights = (weights[chosen, None] @ values.T[rows[chosen]])[:, 0]
     level = heights[np.arange(len(chosen)), origins[chosen, 0], None]

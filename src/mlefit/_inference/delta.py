@@ -63,15 +63,19 @@ class Delta:
         ordinary = from_free(np.full(len(self.point), 0.1), fit._entries.low, fit._entries.high)
         self._ordinary = np.where(self._tainted, ordinary, self.point)
 
-    def errors(self, quantities: Linearized) -> tuple[Array, Array | None]:
+    def errors(
+        self, quantities: Linearized, spared: Array | None = None
+    ) -> tuple[Array, Array | None]:
         """The standard errors, NaN where the fit leaves none or a zero would be false.
 
         With them come the gradients in the entries, if the degrees of freedom need those.
+        Quantities that are `spared` keep their errors although they depend on a tainted entry.
         """
         values, errors = quantities.values, quantities.errors
         void, gradients = np.zeros(len(values), dtype=bool), None
         if self._tainted.any():
             void |= (quantities.along(self._tainted_moves) != 0).any(axis=1)
+            void &= True if spared is None else ~spared
         for other in self._alternatives:  # which fit equally well
             void |= ~(np.abs(quantities.at(other) - values) <= 1e-2 * errors)
         for probe in self._probes():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ from mlefit._result.wald import wald_interval
 from mlefit._trace.fingerprint import fingerprint
 from mlefit._trace.parameters import Piece
 from mlefit._trace.reuse import freeze
+from mlefit._verdict.solution import AT_BOUND
 
 
 def entry_labels(name: str, shape: tuple[int, ...]) -> list[str]:
@@ -114,7 +116,8 @@ class Derived(Displayed):
     _formula: Formula | None
 
     @classmethod
-    def of(cls, fit: Record, function: Any) -> "Derived":
+    def of(cls, fit: Record, function: Any, hold_bounds: bool = False) -> "Derived":
+        """With `hold_bounds`, entries at a bound count as fixed where others are involved too."""
         formula = Formula.of(function, fit._entries)
         values, jacobian = formula.at(fit._values)
         if not np.isfinite(values).all():
@@ -126,13 +129,27 @@ class Derived(Displayed):
         linear = Jacobian(delta, lambda point: formula.each(point[None])[0], values, jacobian)
         # A fit may have no direction with an error, but NaN needs a place.
         root = linear.root if linear.root.size else np.zeros((len(values), 1))
-        root[np.isnan(delta.errors(linear)[0])] = np.nan
+        depends, named = jacobian != 0, {problem.kind for problem in fit.problems}
+        graver = fit._involved_in(*named - {AT_BOUND})
+        spared = depends @ ~fit._involved_in(AT_BOUND) & ~(depends @ graver) & hold_bounds
+        root[np.isnan(delta.errors(linear, spared)[0])] = np.nan
         arrays = read_only(values.copy()), root, jacobian
         return cls(fit, formula.entries, *arrays, formula.named, formula)
 
     @cached_property
     def _df(self) -> Array:
         return self._fit._df_of(self._gradients, row_lengths(self._root))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the standard errors take for granted."""
+        involved = (self._gradients != 0)[~np.isnan(row_lengths(self._root))].any(axis=0)
+        held = list(compress(self._fit.labels, involved & self._fit._involved_in(AT_BOUND)))
+        note = (
+            f"The standard error is for {listing(held)} held fixed at the bound. "
+            'confint(method="profile") lets it vary.'
+        )
+        return (note,) * bool(held)
 
     def _shaped(self, flat: Array) -> Value:
         parts = self._entries.split(flat)
@@ -208,6 +225,7 @@ class Derived(Displayed):
 
     def _report(self) -> Report:
         below = [f"Standard errors: delta method, {self._fit._estimator}", "Intervals: Wald"]
+        below += self.notes
         if np.isnan(self._root).any():
             below.append(
                 "A dash: the quantity depends on a parameter that has a problem in the fit, or "

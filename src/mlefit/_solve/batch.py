@@ -14,7 +14,7 @@ from mlefit._problem.lockstep import Member, in_lockstep
 from mlefit._problem.problem import Problem
 from mlefit._problem.protocol import Likelihood
 from mlefit._solve.choice import best_of
-from mlefit._solve.maximum import maximize
+from mlefit._solve.maximum import maximize, quick_tolerance
 from mlefit._solve.solver import nothing_to_fit, suiting_threads
 from mlefit._verdict.probes import regular
 from mlefit._verdict.solution import Solution
@@ -72,11 +72,10 @@ class Solutions:
 
     def climb(self, problem: Problem, sets: Array, start: Array, advance: Advance) -> None:
         """Climb from one start in each data set, and have the irregular ends judged."""
-        left = [sets[:0]]
+        left, tolerance = [sets[:0]], quick_tolerance(problem.n_rows // problem.n_sets)
         for chunk in _chunks(problem, sets):
-            peaks = ascend(
-                problem, np.tile(start, (len(chunk), 1)), chunk, max_iterations=_ITERATIONS
-            )
+            starts = np.tile(start, (len(chunk), 1))
+            peaks = ascend(problem, starts, chunk, max_iterations=_ITERATIONS, tolerance=tolerance)
             good = regular(problem, peaks, chunk)
             self.points[chunk], self.value[chunk] = peaks.points, peaks.value
             self.basis[chunk] = peaks.basis

@@ -119,6 +119,11 @@ def _roughly(sample: Likelihood, points: Array) -> tuple[Array, Array]:
     )
 
 
+def quick_tolerance(rows: int) -> float:
+    """For costly climbs. A step changes the Hessian by its length over the root of the rows."""
+    return min(_HESSIAN_ERROR * rows**0.5, CONVERGED / 2)
+
+
 def _carry(levels: Sequence[Likelihood], points: Array, steps: int = MAX_ITERATIONS) -> Peaks:
     """Climb roughly on ever more rows, and to the top on the last."""
     *samples, likelihood = levels
@@ -126,8 +131,7 @@ def _carry(levels: Sequence[Likelihood], points: Array, steps: int = MAX_ITERATI
     for sample in samples[-1:] if likelihood.size > LARGE_MODEL else samples:
         points, bases = _roughly(sample, points)
     if samples:
-        # The last step changes the Hessian by about its length over the root of the rows.
-        tolerance = min(_HESSIAN_ERROR * likelihood.n_rows**0.5, CONVERGED / 2)
+        tolerance = quick_tolerance(likelihood.n_rows)
         bases *= (samples[-1].n_observations / likelihood.n_observations) ** 0.5
         pairs = zip(points, bases)
         points = np.array(

@@ -155,6 +155,12 @@ def _undo(op: str) -> Callable[[Node, Any], Node | None]:
     return lambda a, _: a.operands[0] if a.op == op else None
 
 
+def _log(a: Node, _: Any) -> Node | None:
+    if a.op == "where" and "constant" in (a.operands[1].op, a.operands[2].op):  # a safe stand-in
+        return apply("where", a.operands[0], *(apply("log", side) for side in a.operands[1:]))
+    return a.operands[0] if a.op == "exp" else None
+
+
 def _integer_power(a: Node, exponent: int) -> Node | None:
     if exponent in (1, 2):
         return a if exponent == 1 else apply("mul", a, a)
@@ -172,7 +178,7 @@ _REWRITES: dict[str, Callable[..., Node | None]] = {
     "div": lambda a, b, _: a if b is ONE else None,
     "neg": _undo("neg"),
     "not": _undo("not"),
-    "log": _undo("exp"),
+    "log": _log,
     "where": _where,
     "and": _logic(FALSE),
     "or": _logic(TRUE),

@@ -16,6 +16,7 @@ from mlefit._trace import generators
 
 Function = Callable[..., Any]
 
+_WORTH_A_SERIES = 128  # numbers
 _TRIGAMMA_SHIFT = 10  # from here up, the asymptotic series is good to rounding
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 
@@ -55,8 +56,10 @@ def horner(x: Any, coefficients: tuple[float, ...]) -> Any:
 
 def _polygamma(order: Array, x: Array) -> Array:
     """SciPy's goes through the zeta function, which is ten times as slow as this trigamma."""
-    if np.size(order) > 1 or order != 1 or np.size(x) < 64 or not np.all(x > 0):
+    if order.size > 1 or order != 1:
         return scipy.special.polygamma(order, x)
+    if x.size < _WORTH_A_SERIES or not (x > 0).all():
+        return scipy.special.zeta(2.0, x)
     inverse = 1 / (x + _TRIGAMMA_SHIFT)
     square = inverse * inverse
     total = inverse * (1 + inverse / 2 + square * horner(square, _BERNOULLI))

@@ -94,14 +94,12 @@ class Survey:
 
     def _classify(self, pivot: int, direction: Array, pair: tuple[Side, Side]) -> Finding:
         for sign, (ahead, behind) in ((1, pair), (-1, pair[::-1])):
-            # A curved crest that falls at once behind is still rising, though rounding hides it.
-            rising = (
-                behind.falls
-                and behind.level is None
-                and not ahead.straight
-                and ahead.level is not None
-            )
-            if (behind.fades or rising) and not ahead.falls:
+            if ahead.falls or not behind.falls:
+                continue
+            # A curved crest that falls steadily behind is still rising, though rounding hides it.
+            curved = behind.level is None and not ahead.straight and ahead.level is not None
+            back = -sign * direction * behind.distance
+            if behind.fades or (curved and self.walker.falls_steadily(back, pivot)):
                 return self._asymptote(pivot, sign * direction, behind.distance)
         levels = [side.level for side in pair if side.level is not None]
         if not levels:

@@ -109,6 +109,11 @@ class Walker:
             side.fades = self._fades(direction, pivot, near, near_point, *found)
         return side
 
+    def falls_steadily(self, move: Array, pivot: int) -> bool:
+        """Whether the profile falls in proportion to the distance, unlike past a ridge's end."""
+        half, whole = (self.profile(self.point + share * move, pivot)[1] for share in (0.5, 1))
+        return 0.35 * whole < half < 0.65 * whole
+
     def _is_noise(self, point: Array, fall: float) -> bool:
         noise = rounding(self.likelihood, point[None], None, np.array([self.value - fall]))
         return bool(np.isfinite(fall) and abs(fall) < 10 * noise[0])

@@ -78,9 +78,10 @@ exponential = exponential.replace(
 def gamma(y: Real, shape: Real, scale: Real) -> Real:
     """Mean `shape * scale` and variance `shape * scale**2`."""
     inside, shape = _inside(y), as_float(shape)
-    plain = shape * (jnp.log(inside) - jnp.log(scale)) - inside / scale - gammaln(shape)
-    kernel = jnp.where(shape < _LARGE_SHAPE, plain, log_gamma_kernel(shape, inside / scale))
-    return within(y > 0, kernel - jnp.log(inside))
+    log_y, constant = jnp.log(inside), shape * jnp.log(scale) + gammaln(shape)
+    plain = (shape - 1) * log_y - inside * (1 / scale) - constant
+    careful = log_gamma_kernel(shape, inside / scale) - log_y
+    return within(y > 0, jnp.where(shape < _LARGE_SHAPE, plain, careful))
 
 
 def _gamma_start(y: Array, weights: Array) -> Start:
