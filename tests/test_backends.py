@@ -12,7 +12,7 @@ import mlefit as ml
 from mlefit import distributions as ready
 from mlefit._backend.numpy_rows import NumpyRows
 from mlefit._backend.xla_rows import XlaRows
-from mlefit._problem.assembly import make_problem
+from mlefit._likelihood.assembly import make_likelihood
 
 ROWS = 300
 
@@ -20,13 +20,13 @@ ROWS = 300
 def assert_back_ends_agree(model, data, start=None, **options):
     """At a few points, in value, gradient and Hessian. The density must run in NumPy."""
     with np.errstate(all="ignore"):
-        problem = make_problem(model, data, **options)
-        centre = np.nan_to_num(problem.layout.read_start(start))
-        points = centre + rng(0).normal(size=(3, problem.size)) / 20
-        given = problem.function, problem.table, None
-        own, fixed = NumpyRows(*given), problem.layout.fixed
+        likelihood = make_likelihood(model, data, **options)
+        centre = np.nan_to_num(likelihood.layout.read_start(start))
+        points = centre + rng(0).normal(size=(3, likelihood.size)) / 20
+        given = likelihood.function, likelihood.table, None
+        own, fixed = NumpyRows(*given), likelihood.layout.fixed
         wanted = XlaRows(*given).hessians(points, fixed, None, None)
-        basis = 1e3 * rng(1).normal(size=(problem.size, 2))
+        basis = 1e3 * rng(1).normal(size=(likelihood.size, 2))
         found = [
             *zip(own.hessians(points, fixed, None, None), wanted),
             *zip(own.gradients(points, fixed, None), wanted),
@@ -140,7 +140,7 @@ def test_what_a_graph_lacks_goes_to_xla():
         return -jnp.sort((y - m) ** 2)[:2].sum()  # of a row's three values, the two nearest
 
     fit = ml.fit(model, [[0.9, 1.1, 50.0], [1.2, -40.0, 0.8]])
-    assert fit._live("").problem.function.split is None
+    assert fit._live("").likelihood.function.split is None
     assert fit.estimates["m"] == pytest.approx(1.0)
     assert fit.standard_errors["m"] == pytest.approx(8**-0.5)
 

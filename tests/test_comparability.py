@@ -206,7 +206,9 @@ def test_dropped_rows():
 
 def test_a_fit_integrates_nothing_until_it_is_compared_or_stored(monkeypatch):
     calls = []
-    monkeypatch.setattr("mlefit._inference.masses.integrate", lambda *a, **k: calls.append(a))
+    monkeypatch.setattr(
+        "mlefit._inference.comparison.masses.integrate", lambda *a, **k: calls.append(a)
+    )
     fit = ml.fit(bare_normal, SIZES)
     assert str(fit) and not calls
     pickle.dumps(fit)

@@ -12,7 +12,7 @@ from test_special import beta_tails, check_derivatives, gamma_tails, log_beta, q
 
 import mlefit as ml
 from mlefit import distributions
-from mlefit._declare.model import call_by_name
+from mlefit._model.model import call_by_name
 
 
 @dataclass

@@ -15,7 +15,7 @@ from mlefit._blocks.rules import starts
 from mlefit._data import sparse
 from mlefit._data.intake import read_table, regroup
 from mlefit._data.table import Table
-from mlefit._problem.entries import resolve
+from mlefit._likelihood.entries import resolve
 from mlefit.distributions import normal
 
 random = np.random.default_rng(0)

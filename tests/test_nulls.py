@@ -13,7 +13,7 @@ from test_comparability import both_ways
 
 import mlefit as ml
 from mlefit import distributions as ready
-from mlefit._inference.chi_bar import mixture_weights
+from mlefit._inference.hypotheses.chi_bar import mixture_weights
 
 X = rng(0).uniform(-1, 1, 150)
 NOISE = rng(1).normal(size=150)

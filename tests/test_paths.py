@@ -8,7 +8,7 @@ from common import design, log_normal, logit, poisson, rng, weibull
 
 import mlefit as ml
 from mlefit._backend import rows
-from mlefit._problem.problem import Problem
+from mlefit._likelihood.rows import RowLikelihood
 
 pytestmark = pytest.mark.parametrize("seed", range(2))
 
@@ -62,7 +62,7 @@ def test_one_fit_or_many(seed, model, draw, hinted):
 def test_by_way_of_samples_or_on_all_rows_at_once(seed, model, draw, monkeypatch):
     data = draw(rng(seed), 40_000)
     sampled = ml.fit(model, data)
-    monkeypatch.setattr(Problem, "samples", lambda *_: [])
+    monkeypatch.setattr(RowLikelihood, "samples", lambda *_: [])
     assert_same(ml.fit(model, data), sampled)
 
 

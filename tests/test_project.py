@@ -24,8 +24,8 @@ SMALL = {
     "large_data.py": ["wide", "--scale", "0.01"],
 }
 LAYERS = """
-    _errors _base _progress _threads _declare special _data distributions _blocks _trace _backend
-    _problem _climb optimizers _verdict _solve _result _display _inference _api __init__
+    _errors _base _progress _threads _model special _data distributions _blocks _trace _backend
+    _likelihood _climb optimizers _verdict _solve _result _display _inference _api __init__
 """.split()  # noqa: SIM905
 
 

@@ -7,13 +7,13 @@ from mlefit._api.fitting import compare, fit
 from mlefit._api.many import fit_many
 from mlefit._api.result import Fit
 from mlefit._blocks import censored, hurdle, mixture, regression, rename, truncated, zero_inflated
-from mlefit._declare.constraints import Constraint, interval, positive, real, unit_interval
-from mlefit._declare.matrices import correlation_matrix, covariance_matrix
-from mlefit._declare.model import Model, joint_model, model
-from mlefit._declare.vectors import ordered, simplex
 from mlefit._errors import DataError, FitWarning, ModelError
-from mlefit._inference.hypotheses import lr_test
-from mlefit._inference.score_test import score_test
+from mlefit._inference.hypotheses.likelihood_ratio import lr_test
+from mlefit._inference.hypotheses.score_test import score_test
+from mlefit._model.constraints import Constraint, interval, positive, real, unit_interval
+from mlefit._model.matrices import correlation_matrix, covariance_matrix
+from mlefit._model.model import Model, joint_model, model
+from mlefit._model.vectors import ordered, simplex
 
 __version__ = "0.1.0"
 

@@ -8,24 +8,26 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import MAX_GRID_POINTS, Array, Value, double_precision, read_only
-from mlefit._declare.model import Model
 from mlefit._display import plots
 from mlefit._display.report import Displayed, Report
 from mlefit._errors import ModelError, listing
-from mlefit._problem import faults
-from mlefit._problem.assembly import make_layout, make_problem
-from mlefit._problem.layout import Layout
-from mlefit._problem.limits import FromInside
-from mlefit._problem.problem import Problem
+from mlefit._likelihood import faults
+from mlefit._likelihood.assembly import make_layout, make_likelihood
+from mlefit._likelihood.layout import Layout
+from mlefit._likelihood.limits import FromInside
+from mlefit._likelihood.rows import RowLikelihood
+from mlefit._model.model import Model
 from mlefit._progress import progress_bar
 
 _GRID_NUMBERS = 2**16  # held in memory at once
 
 
-def _natural_problem(model: Model, data: Any, weights: Any, missing: str) -> tuple[Problem, Layout]:
-    """A problem whose coordinates are the natural entries, and the layout that constrains them."""
-    problem = make_problem(model, data, natural=True, weights=weights, missing=missing)
-    return problem, make_layout(problem.model, problem.table, None)
+def _natural_likelihood(
+    model: Model, data: Any, weights: Any, missing: str
+) -> tuple[RowLikelihood, Layout]:
+    """A likelihood whose coordinates are the natural entries, and their constrained layout."""
+    likelihood = make_likelihood(model, data, natural=True, weights=weights, missing=missing)
+    return likelihood, make_layout(likelihood.model, likelihood.table, None)
 
 
 def _require_all(layout: Layout, flat: Array, remedy: str) -> None:
@@ -35,13 +37,13 @@ def _require_all(layout: Layout, flat: Array, remedy: str) -> None:
 
 def _at(
     model: Model, data: Any, params: Mapping[str, Any], weights: Any, missing: str
-) -> tuple[Problem, Array]:
-    problem, layout = _natural_problem(model, data, weights, missing)
+) -> tuple[RowLikelihood, Array]:
+    likelihood, layout = _natural_likelihood(model, data, weights, missing)
     flat = layout.entries.read(params, "params")
     _require_all(layout, flat, "Give every parameter in params.")
     layout.check(flat, "The value")
-    faults.check_indexes(problem, flat[None])
-    return problem, flat[None]
+    faults.check_indexes(likelihood, flat[None])
+    return likelihood, flat[None]
 
 
 @double_precision
@@ -54,16 +56,16 @@ def loglik(
     missing: str = "raise",
 ) -> float:
     """The log-likelihood at `params`: -inf if it is not finite for some row."""
-    problem, points = _at(model, data, params, weights, missing)
-    return float(problem.values(points)[0])
+    likelihood, points = _at(model, data, params, weights, missing)
+    return float(likelihood.values(points)[0])
 
 
-def _derivatives(problem: Problem, points: Array) -> tuple[Array, Array]:
-    value, gradient, hessian = (part[0] for part in FromInside(problem).derivatives(points))
+def _derivatives(likelihood: RowLikelihood, points: Array) -> tuple[Array, Array]:
+    value, gradient, hessian = (part[0] for part in FromInside(likelihood).derivatives(points))
     if not np.isfinite(value):
-        raise faults.impossible_rows(problem, points)
+        raise faults.impossible_rows(likelihood, points)
     if not np.isfinite(hessian).all():
-        raise faults.no_derivatives(problem, points[0])
+        raise faults.no_derivatives(likelihood, points[0])
     return gradient, hessian
 
 
@@ -77,8 +79,8 @@ def score(
     missing: str = "raise",
 ) -> dict[str, Value]:
     """The gradient of the log-likelihood in each entry on the natural scale, by name."""
-    problem, points = _at(model, data, params, weights, missing)
-    return problem.layout.entries.split(_derivatives(problem, points)[0])
+    likelihood, points = _at(model, data, params, weights, missing)
+    return likelihood.layout.entries.split(_derivatives(likelihood, points)[0])
 
 
 @double_precision
@@ -172,7 +174,7 @@ def surface(
 ) -> Surface:
     """The log-likelihood at every combination of the grids, with other entries as in `fixed`."""
     grids = _checked_grids(grids)
-    problem, layout = _natural_problem(model, data, weights, missing)
+    likelihood, layout = _natural_likelihood(model, data, weights, missing)
     flat = layout.entries.read(fixed, "The fixed value")
     varied = [layout.entries.find_one(name) for name in grids]
     for end in (np.min, np.max):
@@ -188,9 +190,9 @@ def surface(
             points = np.tile(flat, (len(at), 1))
             for entry, grid, index in zip(varied, grids.values(), np.unravel_index(at, shape)):
                 points[:, entry] = grid[index]
-            values[at] = problem.values(points)
+            values[at] = likelihood.values(points)
             advance(len(at))
     result = Surface(grids, read_only(values.reshape(shape)))
     flat[varied] = list(result.maximum.values())
-    faults.check_indexes(problem, flat[None])
+    faults.check_indexes(likelihood, flat[None])
     return result

@@ -14,7 +14,7 @@ from mlefit._data.levels import Finder
 from mlefit._display.report import Displayed, Report, to_error
 from mlefit._display.summary import words
 from mlefit._errors import DataError, ModelError, listing, suggestion
-from mlefit._problem.entries import Entries
+from mlefit._likelihood.entries import Entries
 from mlefit._result.verdict import FitProblem
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from mlefit._api.result import Fit
 from mlefit._base import double_precision, whole_number
-from mlefit._declare.model import Model
 from mlefit._errors import ModelError, warn
-from mlefit._inference.comparability import checked_fit
-from mlefit._inference.comparison import Comparison
-from mlefit._inference.derived import checked_method
-from mlefit._problem.assembly import make_problem
+from mlefit._inference.comparison.comparability import checked_fit
+from mlefit._inference.comparison.ranking import Comparison
+from mlefit._inference.functions.derived import checked_method
+from mlefit._likelihood.assembly import make_likelihood
+from mlefit._model.model import Model
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import choose_estimator
 from mlefit._solve.solver import solve
@@ -60,7 +60,7 @@ def fit(
     """
     seed = whole_number(seed, "seed", 0)
     method = choose(optimizer, seed)
-    problem = make_problem(
+    likelihood = make_likelihood(
         model,
         data,
         fixed,
@@ -69,10 +69,12 @@ def fit(
         groups=cluster,
         missing=missing,
     )
-    estimator = choose_estimator(problem, covariance, lags, clustered=cluster is not None)
-    given = problem.layout.read_start(start)
-    with problem.reporting(progress_bar(progress, f"Fitting {model.name}", "passes")):
-        result = Fit._of(problem, solve(problem, given, method, finish, search, seed), estimator)
+    estimator = choose_estimator(likelihood, covariance, lags, clustered=cluster is not None)
+    given = likelihood.layout.read_start(start)
+    with likelihood.reporting(progress_bar(progress, f"Fitting {model.name}", "passes")):
+        result = Fit._of(
+            likelihood, solve(likelihood, given, method, finish, search, seed), estimator
+        )
     if not result.ok:
         warn(" ".join(problem.message for problem in result.problems))
     return result

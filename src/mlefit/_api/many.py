@@ -10,13 +10,13 @@ from mlefit._api.result import Fit
 from mlefit._base import Array, double_precision, read_only, row_lengths, whole_number
 from mlefit._data.intake import check_support, read_table, unsupported_rows
 from mlefit._data.table import Table
-from mlefit._declare.model import Model, checked_model
 from mlefit._errors import DataError, warn
-from mlefit._problem import faults
-from mlefit._problem.assembly import make_layout
-from mlefit._problem.density import trace_density
-from mlefit._problem.layout import Layout
-from mlefit._problem.problem import Problem
+from mlefit._likelihood import faults
+from mlefit._likelihood.assembly import make_layout
+from mlefit._likelihood.density import trace_density
+from mlefit._likelihood.layout import Layout
+from mlefit._likelihood.rows import RowLikelihood
+from mlefit._model.model import Model, checked_model
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import choose_estimator
 from mlefit._result.verdict import FitProblem
@@ -58,11 +58,11 @@ def fit_many(
         for groups, rows in _batches(table, lengths, results.failures, model.joint):
             first = rows.take(np.arange(lengths[groups[0]])) if model.joint else rows
             density = trace_density(model, layout, first)
-            problem = Problem(snapshot(model), layout, density, rows, lengths[groups])
-            plain = choose_estimator(problem, covariance, None, False).kind == "hessian"
-            solutions = batch.solve_all(problem, hint, search, seed, advance)
-            faults.check_indexes(problem, np.nan_to_num(solutions.points))
-            results.add(groups, problem, solutions, plain)
+            likelihood = RowLikelihood(snapshot(model), layout, density, rows, lengths[groups])
+            plain = choose_estimator(likelihood, covariance, None, False).kind == "hessian"
+            solutions = batch.solve_all(likelihood, hint, search, seed, advance)
+            faults.check_indexes(likelihood, np.nan_to_num(solutions.points))
+            results.add(groups, likelihood, solutions, plain)
     if len(results.failures) == len(lengths):
         raise DataError(
             f"None of the data sets could be fitted. The first: {results.problems[0][0]}"
@@ -89,7 +89,7 @@ class _Results:
         self.values, self.errors = np.full((2, count, len(layout.fixed)), np.nan)
         self.loglik, self.failures = np.full(count, np.nan), set[int]()
         self.problems: list[tuple[FitProblem, ...]] = [()] * count
-        self._parts: list[tuple[Problem, batch.Solutions]] = []
+        self._parts: list[tuple[RowLikelihood, batch.Solutions]] = []
         self._places = np.zeros((count, 2), dtype=int)  # each group's part, and its set in that
 
     def fail(self, reasons: Mapping[int, str]) -> None:
@@ -99,10 +99,12 @@ class _Results:
             self.values[group] = self.errors[group] = np.nan
             self.failures.add(group)
 
-    def add(self, groups: Array, problem: Problem, solutions: batch.Solutions, plain: bool) -> None:
+    def add(
+        self, groups: Array, likelihood: RowLikelihood, solutions: batch.Solutions, plain: bool
+    ) -> None:
         """If the covariance is `plain`, only the irregular groups need a whole fit made."""
         self._places[groups, 0], self._places[groups, 1] = len(self._parts), np.arange(len(groups))
-        self._parts.append((problem, solutions))
+        self._parts.append((likelihood, solutions))
         self.values[groups], self.loglik[groups] = (
             self.layout.natural(solutions.points),
             solutions.value,
@@ -117,8 +119,8 @@ class _Results:
 
     def fit(self, group: int, errors_only: bool = False) -> Fit:
         part, index = self._places[group]
-        problem, solutions = self._parts[part]
-        alone = problem.only(index)
+        likelihood, solutions = self._parts[part]
+        alone = likelihood.only(index)
         alone.n_dropped = 0  # the table's count is for all groups together
         estimator = choose_estimator(alone, self.covariance, None, False)
         return Fit._of(alone, solutions[index], estimator, errors_only)

@@ -10,17 +10,19 @@ from mlefit._display import plots
 from mlefit._display.report import Displayed, Report, df_column
 from mlefit._display.summary import summarize
 from mlefit._errors import ModelError, warn
-from mlefit._inference import checking, contours, prediction, profiles
-from mlefit._inference.bootstrap import bootstrap
-from mlefit._inference.derived import Derived, checked_method
-from mlefit._inference.footing import stored_footing
+from mlefit._inference.comparison.footing import stored_footing
+from mlefit._inference.diagnostics import checking
+from mlefit._inference.diagnostics.panel import panel
+from mlefit._inference.functions import prediction
+from mlefit._inference.functions.derived import Derived, checked_method
+from mlefit._inference.hypotheses.significance import Test
+from mlefit._inference.hypotheses.wald_test import wald_test
 from mlefit._inference.intervals import Intervals
-from mlefit._inference.panel import panel
-from mlefit._inference.profiling import entry_roots, profile_intervals
-from mlefit._inference.quantities import Quantities
-from mlefit._inference.replicates import Bootstrap
-from mlefit._inference.significance import Test
-from mlefit._inference.wald_test import wald_test
+from mlefit._inference.profiling import contours, profiles
+from mlefit._inference.profiling.limits import entry_roots, profile_intervals
+from mlefit._inference.profiling.quantities import Quantities
+from mlefit._inference.resampling.bootstrap import bootstrap
+from mlefit._inference.resampling.replicates import Bootstrap
 from mlefit._result import storage
 from mlefit._result.covariance import choose_estimator
 from mlefit._result.record import Record
@@ -37,10 +39,12 @@ class Fit(Record, Displayed):
         self, covariance: str | None = None, *, cluster: Any = None, lags: int | None = None
     ) -> Self:
         """The same estimates under another kind of covariance, with no refit."""
-        problem, solution, _ = self._live("Another covariance")
-        problem = problem if cluster is None else problem.with_groups(cluster)
-        clustered = cluster is not None or (covariance == "cluster" and problem.has_groups)
-        fit = self._of(problem, solution, choose_estimator(problem, covariance, lags, clustered))
+        likelihood, solution, _ = self._live("Another covariance")
+        likelihood = likelihood if cluster is None else likelihood.with_groups(cluster)
+        clustered = cluster is not None or (covariance == "cluster" and likelihood.has_groups)
+        fit = self._of(
+            likelihood, solution, choose_estimator(likelihood, covariance, lags, clustered)
+        )
         if new := [p for p in fit.problems if p.kind == FEW_CLUSTERS and p not in self.problems]:
             warn(new[0].message)
         return fit
@@ -161,7 +165,7 @@ class Fit(Record, Displayed):
 
         Without a model's CDF and the data to set it against, the estimates and their intervals.
         """
-        model = self._source and self._source.problem.model
+        model = self._source and self._source.likelihood.model
         if model and not model.joint and (model.log_cdf or model.log_survival):
             return panel(self, seed)
         return plots.intervals(None, self.labels, self._values, *self._wald(0.95)).figure

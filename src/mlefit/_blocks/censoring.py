@@ -4,8 +4,8 @@ from mlefit._blocks.intervals import Censoring, censor
 from mlefit._blocks.naming import with_response
 from mlefit._blocks.rules import independent
 from mlefit._blocks.tails import Limit, checked_limits
-from mlefit._declare.model import Model
 from mlefit._errors import ModelError
+from mlefit._model.model import Model
 
 
 def censored(

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._blocks.rules import NOTES, Row, starts, supported
-from mlefit._declare.model import Model
+from mlefit._model.model import Model
 
 PROPORTIONS = "proportions"
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._declare.constraints import Constraint, Interval, to_free
-from mlefit._declare.vectors import Ordered
 from mlefit._errors import ModelError
+from mlefit._model.constraints import Constraint, Interval, to_free
+from mlefit._model.vectors import Ordered
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,8 @@ from mlefit._blocks.tails import (
     log_tail,
     require_tails,
 )
-from mlefit._declare.model import Model, check_discreteness_known
 from mlefit._errors import ModelError
+from mlefit._model.model import Model, check_discreteness_known
 
 _ROUNDING = 32 * EPSILON  # the relative distance within which an interval's ends are one number
 _SLIVER = 1e-5  # a share of its tail below which an interval's probability is mostly rounding

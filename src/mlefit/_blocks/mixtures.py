@@ -27,10 +27,10 @@ from mlefit._blocks.rules import (
     supported,
 )
 from mlefit._blocks.tails import has_tails, log_sum, log_tail
-from mlefit._declare.constraints import Constraint
-from mlefit._declare.model import Model
-from mlefit._declare.vectors import simplex
 from mlefit._errors import ModelError, listing, suggestion
+from mlefit._model.constraints import Constraint
+from mlefit._model.model import Model
+from mlefit._model.vectors import simplex
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._inversion import invert
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from mlefit._blocks.intervals import beneath, censor
 from mlefit._blocks.rules import EXACT, NOTES, ROW_RULES, Row, call, names_of, rule, starts
-from mlefit._declare.constraints import Constraint
-from mlefit._declare.model import Model, checked_model
 from mlefit._errors import ModelError, suggestion
+from mlefit._model.constraints import Constraint
+from mlefit._model.model import Model, checked_model
 
 Names = dict[str, str]  # old to new
 

@@ -27,10 +27,10 @@ from mlefit._blocks.rules import (
     starts,
     supported,
 )
-from mlefit._declare.constraints import Constraint, Interval, real, to_free
-from mlefit._declare.model import Model
-from mlefit._declare.vectors import Simplex
 from mlefit._errors import ModelError, suggestion
+from mlefit._model.constraints import Constraint, Interval, real, to_free
+from mlefit._model.model import Model
+from mlefit._model.vectors import Simplex
 from mlefit.special._derivatives import as_float
 
 

@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._declare.functions import Function, arguments_of
-from mlefit._declare.model import Model, call_by_name, checked_model
 from mlefit._errors import ModelError
+from mlefit._model.functions import Function, arguments_of
+from mlefit._model.model import Model, call_by_name, checked_model
 
 Row = dict[str, Any]
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from mlefit._blocks.rules import Row, call, needing
-from mlefit._declare.model import Model
 from mlefit._errors import ModelError
+from mlefit._model.model import Model
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import log1mexp
 from mlefit.special._incomplete import Tails

@@ -29,8 +29,8 @@ from mlefit._blocks.tails import (
     log_difference,
     require_tails,
 )
-from mlefit._declare.model import Model, check_discreteness_known
 from mlefit._errors import ModelError
+from mlefit._model.model import Model, check_discreteness_known
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._incomplete import Tails
 from mlefit.special._inversion import invert, open_uniform

@@ -23,9 +23,9 @@ from mlefit._blocks.rules import (
     supported,
 )
 from mlefit._blocks.tails import at_point, complement, has_tails, log_sum, log_tail
-from mlefit._declare.constraints import unit_interval
-from mlefit._declare.model import Model, check_discreteness_known
 from mlefit._errors import ModelError
+from mlefit._model.constraints import unit_interval
+from mlefit._model.model import Model, check_discreteness_known
 from mlefit.special._derivatives import Real
 from mlefit.special._elementary import log_sigmoid
 from mlefit.special._incomplete import log_odds

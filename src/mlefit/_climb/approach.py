@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlefit._base import EPSILON, Array
-from mlefit._problem.protocol import Landscape
+from mlefit._likelihood.protocol import Landscape
 
 _MOST_STEPS = 40
 _MOST_HALVINGS = 8

@@ -9,8 +9,8 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._climb.curvature import ILL_CONDITIONED, spectrum
 from mlefit._climb.newton import MAX_ITERATIONS, climb
-from mlefit._problem.lockstep import batched
-from mlefit._problem.protocol import Landscape
+from mlefit._likelihood.lockstep import batched
+from mlefit._likelihood.protocol import Landscape
 
 FLAT = 1e-26  # an eigenvalue below which collinearity is exact to rounding
 _LONGEST_LOG_STEP = 4.0

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from mlefit._base import Array
 from mlefit._data.sparse import Matrix, check_cells, is_sparse, rows_of_entries
-from mlefit._declare.designs import Column
+from mlefit._model.designs import Column
 from mlefit._threads import on_all_cores
 
 _T = TypeVar("_T")

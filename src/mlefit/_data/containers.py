@@ -24,8 +24,8 @@ from mlefit._data.columns import (
 from mlefit._data.levels import categories
 from mlefit._data.sparse import scipy_sparse, stays_sparse
 from mlefit._data.text import first_non_number
-from mlefit._declare.designs import Column
 from mlefit._errors import DataError
+from mlefit._model.designs import Column
 
 _NUMBER_TYPES = (numbers.Real, decimal.Decimal, np.bool_)
 

@@ -8,9 +8,9 @@ from mlefit._base import Array
 from mlefit._data.columns import missing_rows, rows_with, surely_finite
 from mlefit._data.selection import WEIGHTS
 from mlefit._data.text import NameRows
-from mlefit._declare.designs import Column
-from mlefit._declare.model import Model
 from mlefit._errors import DataError
+from mlefit._model.designs import Column
+from mlefit._model.model import Model
 
 
 def complete_rows(

@@ -22,9 +22,9 @@ from mlefit._data.selection import GROUPS, WEIGHTS, check_indexes, equal_lengths
 from mlefit._data.sparse import same_values
 from mlefit._data.table import Table
 from mlefit._data.text import check_text, first_non_number
-from mlefit._declare.designs import Column, Rows, TextUse
-from mlefit._declare.model import Model, call_by_name
 from mlefit._errors import DataError, ModelError, listing
+from mlefit._model.designs import Column, Rows, TextUse
+from mlefit._model.model import Model, call_by_name
 
 Labels = Mapping[str, tuple[str, ...]]
 

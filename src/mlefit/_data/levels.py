@@ -8,8 +8,8 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._data.columns import EXACT_INTEGERS
-from mlefit._declare.designs import Column
 from mlefit._errors import DataError, listing
+from mlefit._model.designs import Column
 
 Levels = tuple[Hashable, ...]
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mlefit._data.selection import check_optional_columns
-from mlefit._declare.model import Model
 from mlefit._errors import DataError, ModelError, listing
+from mlefit._model.model import Model
 
 EXTRAS = ("weights", "sampling_weights", "groups")
 

@@ -12,9 +12,9 @@ from mlefit._base import Array
 from mlefit._data.columns import densified
 from mlefit._data.containers import read_column
 from mlefit._data.text import folded
-from mlefit._declare.designs import Column
-from mlefit._declare.model import Model
 from mlefit._errors import DataError, listing, suggestion
+from mlefit._model.designs import Column
+from mlefit._model.model import Model
 
 WEIGHTS, GROUPS = "<weights>", "<groups>"
 

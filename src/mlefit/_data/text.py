@@ -8,8 +8,8 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._data.columns import rows_where
-from mlefit._declare.designs import Column, TextUse
 from mlefit._errors import DataError
+from mlefit._model.designs import Column, TextUse
 
 # These only recognise numbers, to say what is amiss. Reading them is left to the file's reader.
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")

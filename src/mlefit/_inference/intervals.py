@@ -15,7 +15,7 @@ from mlefit._display.report import (
     estimate_rows,
     with_df,
 )
-from mlefit._problem.entries import Entries
+from mlefit._likelihood.entries import Entries
 
 
 def remark(status: Sequence[str]) -> str:

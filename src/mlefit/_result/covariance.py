@@ -9,7 +9,7 @@ import numpy as np
 from mlefit._backend.local import LEAST_LEFT, sparse_slopes
 from mlefit._base import Array, whole_number
 from mlefit._errors import DataError, ModelError, suggestion
-from mlefit._problem.problem import Problem
+from mlefit._likelihood.rows import RowLikelihood
 from mlefit._verdict.solution import Solution
 
 _NAMES = {
@@ -49,9 +49,11 @@ class Estimator:
         return _NAMES[self.kind].format(lags=lags, clusters=self.clusters)
 
 
-def choose_estimator(problem: Problem, kind: Any, lags: int | None, clustered: bool) -> Estimator:
+def choose_estimator(
+    likelihood: RowLikelihood, kind: Any, lags: int | None, clustered: bool
+) -> Estimator:
     """Check a request before any work is done on it."""
-    sampling = problem.table.sampling
+    sampling = likelihood.table.sampling
     if kind is None:
         kind = "cluster" if clustered else "sandwich" if sampling else "hessian"
     if not isinstance(kind, str) or kind.lower() not in _NAMES:
@@ -66,36 +68,38 @@ def choose_estimator(problem: Problem, kind: Any, lags: int | None, clustered: b
         )
     if lags is not None and kind != "hac":
         raise ModelError('lags= belongs to covariance="hac". Ask for that, or leave it out.')
-    misaligned = clustered and problem.model.joint and problem.n_observations != problem.n_rows
-    if (kind != "hessian" and not problem.has_scores) or misaligned:
+    misaligned = (
+        clustered and likelihood.model.joint and likelihood.n_observations != likelihood.n_rows
+    )
+    if (kind != "hessian" and not likelihood.has_scores) or misaligned:
         raise ModelError(
-            f"The {kind} covariance needs the score of each row, but {problem.model.name} "
+            f"The {kind} covariance needs the score of each row, but {likelihood.model.name} "
             "does not return one contribution per row. Return the vector, not its sum."
         )
     if kind != "hac":
         return Estimator(kind)
-    problem.need_memory("The HAC covariance")
+    likelihood.need_memory("The HAC covariance")
     if lags is None:
-        usual = int(4 * (problem.n_observations / 100) ** (2 / 9))
-        return Estimator(kind, min(usual, max(int(problem.n_observations) - 1, 0)))
-    return Estimator(kind, whole_number(lags, "lags", 0, int(problem.n_observations) - 1))
+        usual = int(4 * (likelihood.n_observations / 100) ** (2 / 9))
+        return Estimator(kind, min(usual, max(int(likelihood.n_observations) - 1, 0)))
+    return Estimator(kind, whole_number(lags, "lags", 0, int(likelihood.n_observations) - 1))
 
 
 def covariance_root(
-    problem: Problem, solution: Solution, estimator: Estimator
+    likelihood: RowLikelihood, solution: Solution, estimator: Estimator
 ) -> tuple[Array, Estimator]:
     """A matrix R of free coordinates by directions, for which the covariance is R R'."""
     point, basis = solution.point, solution.basis[:, solution.basis.any(axis=0)]
     if estimator.kind == "cluster":
-        meat, clusters = _cluster_meat(problem, point, basis)
+        meat, clusters = _cluster_meat(likelihood, point, basis)
         estimator = Estimator("cluster", clusters=clusters)
     elif estimator.kind == "hessian" or not basis.size:
         return basis, estimator
     elif estimator.kind == "hac":
-        meat = _newey_west_meat(problem, point, basis, estimator.lags or 0)
+        meat = _newey_west_meat(likelihood, point, basis, estimator.lags or 0)
     else:
-        power = 2 if problem.table.sampling and estimator.kind == "sandwich" else 1
-        meat = outer_products(problem, point, basis, power)
+        power = 2 if likelihood.table.sampling and estimator.kind == "sandwich" else 1
+        meat = outer_products(likelihood, point, basis, power)
     eigenvalues, vectors = np.linalg.eigh(meat)
     if estimator.kind != "opg":
         return basis @ vectors * np.sqrt(np.maximum(eigenvalues, 0)), estimator
@@ -107,21 +111,23 @@ def covariance_root(
     return basis @ vectors / np.sqrt(eigenvalues), estimator
 
 
-def row_weights(problem: Problem, at: slice) -> Array:
-    weights = problem.table.weights
+def row_weights(likelihood: RowLikelihood, at: slice) -> Array:
+    weights = likelihood.table.weights
     return np.ones(at.stop - at.start) if weights is None else weights[at]
 
 
-def sparse_scores(problem: Problem, point: Array) -> Any:
+def sparse_scores(likelihood: RowLikelihood, point: Array) -> Any:
     """The scores in the coordinates as a sparse matrix; None unless a design makes them so."""
-    table = problem.table
-    return sparse_slopes(problem.function, point, problem.layout.fixed, table.columns, len(table))
+    table = likelihood.table
+    return sparse_slopes(
+        likelihood.function, point, likelihood.layout.fixed, table.columns, len(table)
+    )
 
 
-def outer_products(problem: Problem, point: Array, basis: Array, power: int) -> Array:
+def outer_products(likelihood: RowLikelihood, point: Array, basis: Array, power: int) -> Array:
     """The sum of the scores' outer products, each times a power of its row's weight."""
 
-    def summed(part: Problem) -> Array:
+    def summed(part: RowLikelihood) -> Array:
         if (sparse := sparse_scores(part, point)) is not None:
             plain = sparse.T @ sparse.multiply(part.table.row_weights[:, None] ** power)
             meat = basis.T @ (plain @ basis)
@@ -134,15 +140,15 @@ def outer_products(problem: Problem, point: Array, basis: Array, power: int) -> 
             meat += scores.T @ scores
         return meat
 
-    return np.sum(problem.map(summed), axis=0)
+    return np.sum(likelihood.map(summed), axis=0)
 
 
 def sum_by_cluster(
-    problem: Problem, rows: Callable[[Problem], Iterable[tuple[slice, Array]]]
+    likelihood: RowLikelihood, rows: Callable[[RowLikelihood], Iterable[tuple[slice, Array]]]
 ) -> tuple[list[Any], Array]:
     """The labels of the clusters that have rows, and the sum of their blocks of `rows` in each."""
 
-    def summed(part: Problem) -> tuple[list[Any], Array]:
+    def summed(part: RowLikelihood) -> tuple[list[Any], Array]:
         groups, levels, sums = part.table.groups, part.table.group_levels, np.zeros(0)
         assert groups is not None
         for at, values in rows(part):
@@ -153,7 +159,7 @@ def sum_by_cluster(
         present = np.flatnonzero(np.bincount(groups))
         return [levels[code] for code in present], sums[present]
 
-    parts = problem.map(summed)
+    parts = likelihood.map(summed)
     if len(parts) == 1:
         return parts[0]
     position: dict[Any, int] = {}
@@ -164,25 +170,25 @@ def sum_by_cluster(
     return list(position), sums
 
 
-def cluster_scores(problem: Problem, point: Array, basis: Array) -> Array:
+def cluster_scores(likelihood: RowLikelihood, point: Array, basis: Array) -> Array:
     """The sum of the scores in each cluster."""
 
-    def weighted(part: Problem) -> Iterable[tuple[slice, Array]]:
+    def weighted(part: RowLikelihood) -> Iterable[tuple[slice, Array]]:
         if not basis.size:
             return [(slice(None), np.zeros((part.n_rows, 0)))]
         return ((at, x * row_weights(part, at)[:, None]) for at, x in part.scores(point, basis))
 
-    return sum_by_cluster(problem, weighted)[1]
+    return sum_by_cluster(likelihood, weighted)[1]
 
 
-def _cluster_meat(problem: Problem, point: Array, basis: Array) -> tuple[Array, int]:
-    sums = cluster_scores(problem, point, basis)
+def _cluster_meat(likelihood: RowLikelihood, point: Array, basis: Array) -> tuple[Array, int]:
+    sums = cluster_scores(likelihood, point, basis)
     if (count := len(sums)) < 2:
         raise DataError("Every row has the same cluster label. Cluster errors need many clusters.")
     return count / (count - 1) * sums.T @ sums, count
 
 
-def _newey_west_meat(problem: Problem, point: Array, basis: Array, lags: int) -> Array:
+def _newey_west_meat(likelihood: RowLikelihood, point: Array, basis: Array, lags: int) -> Array:
     """Bartlett's weights are those of the outer products of moving sums of the scores."""
     width = basis.shape[1]
     meat, recent = np.zeros((width, width)), np.zeros((lags, width))
@@ -194,9 +200,9 @@ def _newey_west_meat(problem: Problem, point: Array, basis: Array, lags: int) ->
         sums, recent = running[lags + 1 :] - running[: len(scores)], joined[len(scores) :]
         return sums.T @ sums / (lags + 1)
 
-    for at, scores in problem.scores(point, basis):
-        weights = row_weights(problem, at)
-        if problem.table.sampling:
+    for at, scores in likelihood.scores(point, basis):
+        weights = row_weights(likelihood, at)
+        if likelihood.table.sampling:
             meat += slide(scores * weights[:, None])
             continue
         if (weights != np.round(weights)).any():

@@ -20,7 +20,7 @@ import scipy
 from mlefit._backend.local import FEWEST_SPARSE, LEAST_LEFT
 from mlefit._base import Array
 from mlefit._data.sparse import Matrix, is_sparse
-from mlefit._problem.problem import Problem
+from mlefit._likelihood.rows import RowLikelihood
 from mlefit._result.covariance import sparse_scores
 from mlefit._result.predictors import (
     find_predictors,
@@ -69,11 +69,11 @@ class WorkingInformation:
     by_line: tuple[bool, ...] = ()  # the predictors whose expected curvature takes two responses
 
     @classmethod
-    def of(cls, problem: Problem, point: Array, basis: Array) -> "WorkingInformation":
+    def of(cls, likelihood: RowLikelihood, point: Array, basis: Array) -> "WorkingInformation":
         """The information at a maximum, whose covariance is `basis` times its transpose."""
-        predictors = find_predictors(problem, point, basis)
+        predictors = find_predictors(likelihood, point, basis)
         edges = np.cumsum([0, *(len(predictor.coordinates) for predictor in predictors)])
-        own, natural = np.zeros((problem.size, edges[-1])), np.zeros(problem.size, dtype=bool)
+        own, natural = np.zeros((likelihood.size, edges[-1])), np.zeros(likelihood.size, dtype=bool)
         rng, probes = np.random.default_rng(0), []
         for predictor, at in zip(predictors, stretches(edges)):
             coordinates = sorted(predictor.coordinates)
@@ -83,20 +83,20 @@ class WorkingInformation:
             count = 1 if predictor.linear else _PROBES
             probes.append(np.linalg.qr(rng.normal(size=(len(coordinates), count)))[0].T)
         order = np.concatenate([sorted(predictor.coordinates) for predictor in predictors])
-        sparse = order if _may_stay_sparse(problem, point, own[order]) else None
+        sparse = order if _may_stay_sparse(likelihood, point, own[order]) else None
         observed = cls(point, own, edges, tuple(probes), natural, sparse)
-        lines = np.sum(problem.map(observed._lines), axis=0)
+        lines = np.sum(likelihood.map(observed._lines), axis=0)
         return replace(observed, by_line=tuple(bool(bent and not off) for bent, off in lines))
 
     @cached_property
     def mixing(self) -> Array:
         return np.eye(self.edges[-1]) if self.sparse is None else self.basis[self.sparse]
 
-    def rows(self, problem: Problem) -> Iterator[tuple[slice, Matrix]]:
+    def rows(self, likelihood: RowLikelihood) -> Iterator[tuple[slice, Matrix]]:
         """The vectors of the rows in memory, block by block."""
-        other = with_other_response(problem, self.point) if any(self.by_line) else None
+        other = with_other_response(likelihood, self.point) if any(self.by_line) else None
         parts = [
-            self._vectors(problem, other if by_line else None, index)
+            self._vectors(likelihood, other if by_line else None, index)
             for index, by_line in enumerate(self.by_line)
         ]
         for pieces in zip(*parts):
@@ -106,9 +106,9 @@ class WorkingInformation:
                 np.hstack(sides) if self.sparse is None else scipy.sparse.hstack(sides, "csr"),
             )
 
-    def _lines(self, problem: Problem) -> Array:
+    def _lines(self, likelihood: RowLikelihood) -> Array:
         """For each predictor: whether the response moves its curvature, and if off a line."""
-        sample, found = sample_of(problem), np.zeros((len(self.probes), 2))
+        sample, found = sample_of(likelihood), np.zeros((len(self.probes), 2))
         second = with_other_response(sample, self.point)
         third = second and (
             with_other_response(sample, self.point, sample.n_rows // 2)
@@ -123,10 +123,10 @@ class WorkingInformation:
         return found
 
     def _vectors(
-        self, problem: Problem, other: Problem | None, index: int
+        self, likelihood: RowLikelihood, other: RowLikelihood | None, index: int
     ) -> Iterator[tuple[slice, Matrix]]:
         others = other and self._local(other, index)
-        for own in self._local(problem, index):
+        for own in self._local(likelihood, index):
             curvatures = np.abs(own.curvatures)
             if others:
                 expected = own.expected(next(others))
@@ -140,17 +140,17 @@ class WorkingInformation:
         at = stretches(self.edges)[index]
         return self.mixing[at, at] @ self.probes[index].T
 
-    def _local(self, problem: Problem, index: int) -> Iterator[_Local]:
+    def _local(self, likelihood: RowLikelihood, index: int) -> Iterator[_Local]:
         at, probes, aims = stretches(self.edges)[index], self.probes[index], self._aims(index)
-        basis, slopes = self.basis[:, at], natural_slopes(problem.layout, self.point)
+        basis, slopes = self.basis[:, at], natural_slopes(likelihood.layout, self.point)
 
         def scores(move: Array) -> Iterator[tuple[slice, Matrix]]:
             point = self.point + _STEP * (basis @ move)
-            scale = np.where(self.natural, slopes / natural_slopes(problem.layout, point), 1)
+            scale = np.where(self.natural, slopes / natural_slopes(likelihood.layout, point), 1)
             if self.sparse is None:
-                return _even_blocks(problem.scores(point, basis * scale[:, None]))
+                return _even_blocks(likelihood.scores(point, basis * scale[:, None]))
             picks = scipy.sparse.diags_array(scale, format="csr")[:, self.sparse[at]]
-            return _sparse_blocks(problem, point, picks)
+            return _sparse_blocks(likelihood, point, picks)
 
         for blocks in zip(*map(scores, np.r_[probes, -probes])):
             sides = [values for _, values in blocks]
@@ -175,21 +175,23 @@ def scaled(rows: Any, factors: Array) -> Any:
     return rows
 
 
-def _may_stay_sparse(problem: Problem, point: Array, mixing: Array) -> bool:
+def _may_stay_sparse(likelihood: RowLikelihood, point: Array, mixing: Array) -> bool:
     """Whether the scores are sparse, and their products keep enough digits in the coordinates."""
-    if problem.size < FEWEST_SPARSE or not all(
-        problem.map(lambda part: sparse_scores(sample_of(part), point) is not None)
+    if likelihood.size < FEWEST_SPARSE or not all(
+        likelihood.map(lambda part: sparse_scores(sample_of(part), point) is not None)
     ):
         return False
     information = (np.linalg.inv(mixing) ** 2).sum(axis=0)
     return bool((information @ mixing**2).max() * LEAST_LEFT < 1)
 
 
-def _sparse_blocks(problem: Problem, point: Array, picks: Any) -> Iterator[tuple[slice, Any]]:
-    if (scores := sparse_scores(problem, point)) is None:
-        blocks = _even_blocks(problem.scores(point, picks.toarray()))
+def _sparse_blocks(
+    likelihood: RowLikelihood, point: Array, picks: Any
+) -> Iterator[tuple[slice, Any]]:
+    if (scores := sparse_scores(likelihood, point)) is None:
+        blocks = _even_blocks(likelihood.scores(point, picks.toarray()))
         return ((at, scipy.sparse.csr_array(values)) for at, values in blocks)
-    ends = [*range(0, problem.n_rows, _BLOCK), problem.n_rows]
+    ends = [*range(0, likelihood.n_rows, _BLOCK), likelihood.n_rows]
     return ((at, scores[at] @ picks) for at in stretches(np.array(ends)))
 
 

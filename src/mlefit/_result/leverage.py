@@ -9,7 +9,7 @@ import numpy as np
 
 from mlefit._base import Array, row_lengths
 from mlefit._errors import DataError
-from mlefit._problem.problem import Problem
+from mlefit._likelihood.rows import RowLikelihood
 from mlefit._result.covariance import Estimator, row_weights, sum_by_cluster
 from mlefit._result.freedom import Freedom, batches, factors
 from mlefit._result.information import WorkingInformation, scaled, stretches
@@ -25,7 +25,7 @@ _KEPT_NUMBERS = 2**17  # or as many as in the covariance
 _FEW_CLUSTERS = 200  # get 8 times the room, since their degrees of freedom show in an interval
 _CACHED_NUMBERS = 2**24
 
-Rows = Callable[[Problem], Iterable[tuple[slice, Any]]]
+Rows = Callable[[RowLikelihood], Iterable[tuple[slice, Any]]]
 
 
 @dataclass
@@ -116,31 +116,33 @@ class _Tally:
         self.trace = max(self.trace, float((total / (1 - most)).max(initial=0)))
 
 
-def measure_freedom(problem: Problem, solution: Solution, estimator: Estimator) -> Freedom | None:
+def measure_freedom(
+    likelihood: RowLikelihood, solution: Solution, estimator: Estimator
+) -> Freedom | None:
     """What a robust covariance's degrees of freedom depend on; None for any other kind."""
     point, basis = solution.point, solution.basis[:, solution.basis.any(axis=0)]
     if not estimator.robust or not basis.size:
         return None
-    information = WorkingInformation.of(problem, point, basis)
-    edges, rows = information.edges, _remembering(information, problem)
-    bread, meat = np.sum(problem.map(partial(_totals, rows, edges)), axis=0)
+    information = WorkingInformation.of(likelihood, point, basis)
+    edges, rows = information.edges, _remembering(information, likelihood)
+    bread, meat = np.sum(likelihood.map(partial(_totals, rows, edges)), axis=0)
     mixing = information.mixing
     if information.sparse is not None:
         bread = mixing.T @ bread @ mixing
-        meat = mixing.T @ meat @ mixing if problem.table.sampling else bread
+        meat = mixing.T @ meat @ mixing if likelihood.table.sampling else bread
     whitening, colouring, inverse = _powers(meat, edges, -0.5, 0.5, -1)
-    inverse = _powers(bread, edges, -1)[0] if problem.table.sampling else inverse
+    inverse = _powers(bread, edges, -1)[0] if likelihood.table.sampling else inverse
     mixing = whitening if information.sparse is None else mixing @ whitening
-    spread = problem.layout.push(point, information.basis)
+    spread = likelihood.layout.push(point, information.basis)
     root = spread @ (inverse @ colouring)
 
-    def weighted(part: Problem) -> Iterator[tuple[slice, Any]]:
+    def weighted(part: RowLikelihood) -> Iterator[tuple[slice, Any]]:
         """The rows with their weights, each counted in full."""
         for at, vectors in rows(part):
             weights = row_weights(part, at)
             yield at, scaled(vectors, weights if part.table.sampling else np.sqrt(weights))
 
-    def whitened(part: Problem) -> Iterator[tuple[slice, Array]]:
+    def whitened(part: RowLikelihood) -> Iterator[tuple[slice, Array]]:
         return ((at, vectors @ mixing) for at, vectors in weighted(part))
 
     few = 0 < (estimator.clusters or 0) <= _FEW_CLUSTERS
@@ -148,10 +150,10 @@ def measure_freedom(problem: Problem, solution: Solution, estimator: Estimator) 
     start = partial(_Tally, np.nan_to_num(root / row_lengths(root)[:, None]), edges, room)
     tally = start()
     if estimator.clusters:
-        _add_clusters(tally, problem, whitened, estimator.clusters)
+        _add_clusters(tally, likelihood, whitened, estimator.clusters)
     else:
-        light = _LIGHT * (problem.n_observations > _FEW_UNITS)
-        for own in problem.map(lambda part: _add_rows(start(), part, weighted, mixing, light)):
+        light = _LIGHT * (likelihood.n_observations > _FEW_UNITS)
+        for own in likelihood.map(lambda part: _add_rows(start(), part, weighted, mixing, light)):
             tally.merge(own)
     lone = whitening @ np.concatenate([np.zeros((0, edges[-1])), *tally.lone]).T
     lone = spread @ (lone / np.linalg.norm(whitening @ (bread @ lone), axis=0))
@@ -167,28 +169,28 @@ def may_rest_on_one_unit(solution: Solution, root: Array) -> bool:
     return not ratios.min(initial=1) > _COLLAPSED * ratios.max(initial=1)
 
 
-def _remembering(information: WorkingInformation, problem: Problem) -> Rows:
+def _remembering(information: WorkingInformation, likelihood: RowLikelihood) -> Rows:
     """Work the rows out once, if they are few or sparse, and in memory."""
     rows = information.rows
-    if information.sparse is None and problem.n_rows * problem.size > _CACHED_NUMBERS:
+    if information.sparse is None and likelihood.n_rows * likelihood.size > _CACHED_NUMBERS:
         return rows
     try:
-        problem.need_memory("Keeping the rows")
+        likelihood.need_memory("Keeping the rows")
     except DataError:
         return rows
-    blocks = list(rows(problem))
+    blocks = list(rows(likelihood))
     return lambda _: blocks
 
 
-def _totals(rows: Rows, edges: Array, problem: Problem) -> Array:
+def _totals(rows: Rows, edges: Array, likelihood: RowLikelihood) -> Array:
     """The information, and the scores' variance, in which a sampling weight counts twice."""
     totals = np.zeros((2, edges[-1], edges[-1]))
-    for at, vectors in rows(problem):
-        for total in totals[: 1 + problem.table.sampling]:
-            vectors = scaled(vectors, np.sqrt(row_weights(problem, at)))
+    for at, vectors in rows(likelihood):
+        for total in totals[: 1 + likelihood.table.sampling]:
+            vectors = scaled(vectors, np.sqrt(row_weights(likelihood, at)))
             for own in stretches(edges):
                 total[own, own] += vectors[:, own].T @ vectors[:, own]
-    return totals if problem.table.sampling else totals[[0, 0]]
+    return totals if likelihood.table.sampling else totals[[0, 0]]
 
 
 def _powers(matrix: Array, edges: Array, *exponents: float) -> Array:
@@ -201,15 +203,17 @@ def _powers(matrix: Array, edges: Array, *exponents: float) -> Array:
     return results
 
 
-def _add_rows(tally: _Tally, problem: Problem, rows: Rows, mixing: Array, light: float) -> _Tally:
+def _add_rows(
+    tally: _Tally, likelihood: RowLikelihood, rows: Rows, mixing: Array, light: float
+) -> _Tally:
     """The rows, which may be sparse, are whitened by `mixing`."""
     own = stretches(tally.edges)
     spans = [tally.reached(at) for at in own]
     aims = [mixing[at, at] @ tally.contrasts[span, at].T for at, span in zip(own, spans)]
-    for at, block in rows(problem):
+    for at, block in rows(likelihood):
         weights = np.ones(block.shape[0])
-        if not problem.table.sampling:
-            weights = np.maximum(row_weights(problem, at), 1)
+        if not likelihood.table.sampling:
+            weights = np.maximum(row_weights(likelihood, at), 1)
         block = scaled(block, weights**-0.5)
         for some in batches(np.arange(len(weights)), len(tally.contrasts)):
             left, counts = block[some], weights[some]
@@ -229,19 +233,20 @@ def _add_rows(tally: _Tally, problem: Problem, rows: Rows, mixing: Array, light:
     return tally
 
 
-def _add_clusters(tally: _Tally, problem: Problem, rows: Rows, count: int) -> None:
+def _add_clusters(tally: _Tally, likelihood: RowLikelihood, rows: Rows, count: int) -> None:
     heavy = None
     if count > _FEW_UNITS:
         labels, parts = sum_by_cluster(
-            problem, lambda part: ((at, tally.light_parts(vectors)) for at, vectors in rows(part))
+            likelihood,
+            lambda part: ((at, tally.light_parts(vectors)) for at, vectors in rows(part)),
         )
-        rank = min(tally.edges[-1], problem.n_rows / count, _TYPICAL_RANK)
+        rank = min(tally.edges[-1], likelihood.n_rows / count, _TYPICAL_RANK)
         chosen = parts[:, 0] > _LIGHT * rank
         tally.add_light(parts[~chosen], np.ones(count - chosen.sum()))
         if not (heavy := {labels[index] for index in np.flatnonzero(chosen)}):
             return
 
-    def gather(part: Problem) -> list[tuple[list[object], Array]]:
+    def gather(part: RowLikelihood) -> list[tuple[list[object], Array]]:
         levels, groups = part.table.group_levels, part.table.groups
         assert groups is not None
         wanted = np.array([heavy is None or label in heavy for label in levels])[groups]
@@ -251,7 +256,7 @@ def _add_clusters(tally: _Tally, problem: Problem, rows: Rows, count: int) -> No
         found = _shares(vectors, groups[wanted], tally.edges)
         return [([levels[code] for code in codes], shares) for codes, shares in found]
 
-    gathered = problem.map(gather)
+    gathered = likelihood.map(gather)
     found = [batch for part in gathered for batch in part]
     if len(gathered) > 1:  # a cluster may have rows in several partitions
         position: dict[object, int] = {}

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._problem.layout import Layout
-from mlefit._problem.problem import Problem
+from mlefit._likelihood.layout import Layout
+from mlefit._likelihood.rows import RowLikelihood
 
 _SAMPLE = 2048  # rows
 _REACH = 0.5  # standard errors out, where no residual is zero by construction
@@ -41,14 +41,14 @@ def natural_slopes(layout: Layout, point: Array) -> Array:
     return np.where(layout.owners >= 0, slopes, 1.0)
 
 
-def find_predictors(problem: Problem, point: Array, basis: Array) -> list[Predictor]:
+def find_predictors(likelihood: RowLikelihood, point: Array, basis: Array) -> list[Predictor]:
     """Group the coordinates that `basis` moves."""
     active = np.flatnonzero(basis.any(axis=1))
     if len(active) == 1:
         return [Predictor(active.tolist(), np.zeros((2, 0)))]
     shares = np.random.default_rng(0).normal(size=basis.shape[1])
     move = _REACH * basis @ shares / np.linalg.norm(shares)
-    factors = np.concatenate(problem.map(lambda part: _factors(part, point, move)), axis=2)
+    factors = np.concatenate(likelihood.map(lambda part: _factors(part, point, move)), axis=2)
     found: list[Predictor] = []
     # Dense columns go first, for the sparse ones to be compared with.
     for coordinate in active[np.argsort(np.isnan(factors[active, 0]).sum(axis=1), kind="stable")]:
@@ -76,16 +76,16 @@ def _place(coordinate: int, factors: Array, found: list[Predictor]) -> None:
     predictor.additive |= bool(by_parameters[index] > 0)
 
 
-def _factors(problem: Problem, point: Array, move: Array) -> Array:
+def _factors(likelihood: RowLikelihood, point: Array, move: Array) -> Array:
     """How the scores change, by coordinate, kind of change and sampled row."""
-    sample = sample_of(problem)
+    sample = sample_of(likelihood)
     for _ in range(30):
         if np.isfinite(sample.values(np.array([point + move, point - move]))).all():
             break
         move = move / 2
     here = _scores(sample, point + move)
-    if sample is not problem and (unseen := (move != 0) & ~here.any(axis=0)).any():
-        sample = sample_of(problem, _rows_acted_on(problem, point + move, unseen))
+    if sample is not likelihood and (unseen := (move != 0) & ~here.any(axis=0)).any():
+        sample = sample_of(likelihood, _rows_acted_on(likelihood, point + move, unseen))
         here = _scores(sample, point + move)
     other = with_other_response(sample, point + move)
     changed = _scores(other, point + move) if other else here
@@ -94,41 +94,43 @@ def _factors(problem: Problem, point: Array, move: Array) -> Array:
     return np.where(np.isfinite(factors) & (factors != 0), factors, np.nan).transpose(2, 0, 1)
 
 
-def _scores(problem: Problem, point: Array) -> Array:
-    blocks = [scores for _, scores in problem.scores(point, np.eye(problem.size))]
-    return np.concatenate(blocks) / natural_slopes(problem.layout, point)
+def _scores(likelihood: RowLikelihood, point: Array) -> Array:
+    blocks = [scores for _, scores in likelihood.scores(point, np.eye(likelihood.size))]
+    return np.concatenate(blocks) / natural_slopes(likelihood.layout, point)
 
 
-def sample_of(problem: Problem, extra: Array | None = None) -> Problem:
+def sample_of(likelihood: RowLikelihood, extra: Array | None = None) -> RowLikelihood:
     """Rows from all over the data, and the `extra` ones."""
-    if problem.model.joint or problem.n_rows <= _SAMPLE:
-        return problem
-    rows = np.random.default_rng(0).choice(problem.n_rows, _SAMPLE, replace=False)
-    return problem.on(problem.table.take(np.union1d(rows, rows if extra is None else extra)))
+    if likelihood.model.joint or likelihood.n_rows <= _SAMPLE:
+        return likelihood
+    rows = np.random.default_rng(0).choice(likelihood.n_rows, _SAMPLE, replace=False)
+    return likelihood.on(likelihood.table.take(np.union1d(rows, rows if extra is None else extra)))
 
 
-def _rows_acted_on(problem: Problem, point: Array, coordinates: Array) -> Array:
+def _rows_acted_on(likelihood: RowLikelihood, point: Array, coordinates: Array) -> Array:
     """For each of some coordinates, the first row in which it has a score."""
     first = np.full(coordinates.sum(), -1)
-    for at, scores in problem.scores(point, np.eye(problem.size)[:, coordinates]):
+    for at, scores in likelihood.scores(point, np.eye(likelihood.size)[:, coordinates]):
         new = (first < 0) & scores.any(axis=0)
         first[new] = at.start + (scores[:, new] != 0).argmax(axis=0)
     return first[first >= 0]
 
 
-def with_other_response(problem: Problem, point: Array, rank: int = 0) -> Problem | None:
+def with_other_response(
+    likelihood: RowLikelihood, point: Array, rank: int = 0
+) -> RowLikelihood | None:
     """Every row with another of the data's responses, if the model allows that at a point.
 
     It is the one of this `rank` among those that differ from the row's own. The least are the
     likeliest to be allowed.
     """
-    name, table = problem.model.response, problem.table
+    name, table = likelihood.model.response, likelihood.table
     response = table.columns.get(name)
-    if problem.model.joint or response is None or response.ndim > 1:
+    if likelihood.model.joint or response is None or response.ndim > 1:
         return None
     if len(values := np.unique(response)) < 2:
         return None
     rank = min(rank, len(values) - 2)
     changed = np.asarray(np.where(response > values[rank], values[rank], values[rank + 1]))
-    other = problem.on(replace(table, columns={**table.columns, name: changed}))
+    other = likelihood.on(replace(table, columns={**table.columns, name: changed}))
     return other if np.isfinite(other.values(point[None])[0]) else None

@@ -11,8 +11,8 @@ import numpy as np
 
 from mlefit._base import Array, Value, read_only, row_lengths
 from mlefit._errors import ModelError
-from mlefit._problem.entries import Entries
-from mlefit._problem.problem import Problem
+from mlefit._likelihood.entries import Entries
+from mlefit._likelihood.rows import RowLikelihood
 from mlefit._result.covariance import Estimator, covariance_root
 from mlefit._result.freedom import Freedom
 from mlefit._result.leverage import may_rest_on_one_unit, measure_freedom
@@ -25,7 +25,7 @@ from mlefit._verdict.solution import Solution
 class Source(NamedTuple):
     """What a fit needs in order to refit. `root` is its covariance's, in free coordinates."""
 
-    problem: Problem
+    likelihood: RowLikelihood
     solution: Solution
     root: Array
 
@@ -73,12 +73,16 @@ class Record:
 
     @classmethod
     def _of(
-        cls, problem: Problem, solution: Solution, estimator: Estimator, errors_only: bool = False
+        cls,
+        likelihood: RowLikelihood,
+        solution: Solution,
+        estimator: Estimator,
+        errors_only: bool = False,
     ) -> Self:
         """With `errors_only` the problems and errors are right, but intervals may not be."""
-        layout, table = problem.layout, problem.table
+        layout, table = likelihood.layout, likelihood.table
         entries, values = layout.entries, read_only(layout.natural(solution.point))
-        root, estimator = covariance_root(problem, solution, estimator)
+        root, estimator = covariance_root(likelihood, solution, estimator)
 
         def at(point: Array, value: float) -> Point:
             natural = values if point is solution.point else read_only(layout.natural(point))
@@ -86,20 +90,20 @@ class Record:
 
         problems = [describe(finding, entries, values) for finding in solution.findings]
         wanted = estimator.robust and (not errors_only or may_rest_on_one_unit(solution, root))
-        if freedom := measure_freedom(problem, solution, estimator) if wanted else None:
+        if freedom := measure_freedom(likelihood, solution, estimator) if wanted else None:
             named = {label for other in problems for label in other.parameters}
             lost = compress(entries.labels, freedom.unsupported(np.eye(len(values))))
             if labels := tuple(label for label in lost if label not in named):
                 problems.append(few_clusters(labels, clustered=estimator.kind == "cluster"))
         alternatives = [other for finding in solution.findings for other in finding.alternatives]
         return cls(
-            problem.model.name,
+            likelihood.model.name,
             solution.value * table.weight_scale,
-            problem.n_observations,
-            count_parameters(problem, solution),
-            problem.n_dropped,
+            likelihood.n_observations,
+            count_parameters(likelihood, solution),
+            likelihood.n_dropped,
             tuple(problems),
-            solution.notes + _cautions(problem, estimator),
+            solution.notes + _cautions(likelihood, estimator),
             tuple(
                 StageResult(stage.optimizer, *at(stage.point, stage.value), stage.evaluations)
                 for stage in solution.stages
@@ -113,7 +117,7 @@ class Record:
             estimator,
             table.sampling,
             _freedom=freedom,
-            _source=Source(problem, solution, root),
+            _source=Source(likelihood, solution, root),
         )
 
     @property
@@ -201,7 +205,7 @@ class Record:
 
     @property
     def _digests(self) -> Mapping[str, str]:
-        return self._source.problem.digests() if self._source else self._stored_digests
+        return self._source.likelihood.digests() if self._source else self._stored_digests
 
     def _live(self, purpose: str) -> Source:
         if self._source is None:
@@ -212,10 +216,10 @@ class Record:
         return self._source
 
 
-def _cautions(problem: Problem, estimator: Estimator) -> tuple[str, ...]:
-    table: Any = problem.table
+def _cautions(likelihood: RowLikelihood, estimator: Estimator) -> tuple[str, ...]:
+    table: Any = likelihood.table
     cautions = []
-    if estimator.kind == "hac" and problem.n_dropped:
+    if estimator.kind == "hac" and likelihood.n_dropped:
         cautions.append("HAC treats the rows on either side of a dropped one as neighbours.")
     if table.sampling and not estimator.robust:
         cautions.append("These errors ignore the sampling design; the sandwich allows for it.")

@@ -11,38 +11,38 @@ from functools import partial
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._problem.problem import Problem
+from mlefit._likelihood.rows import RowLikelihood
 from mlefit._verdict.solution import NO_MAXIMUM, NOT_IDENTIFIED, Solution
 
 _DEPENDENT = 1e-12  # an eigenvalue of the scores' correlations that is only rounding
 _MIDDLE = 2.0  # logs and logits within this of zero are well away from their bounds
 
 
-def count_parameters(problem: Problem, solution: Solution) -> int:
+def count_parameters(likelihood: RowLikelihood, solution: Solution) -> int:
     """The number of free parameters, less the redundant ones: R's rank, for a regression."""
     kinds = {finding.kind for finding in solution.findings}
     if not kinds & {NOT_IDENTIFIED, NO_MAXIMUM} or not solution.trustworthy_value:
-        return problem.size
+        return likelihood.size
     regular = solution.basis[:, solution.basis.any(axis=0)]
     held = np.asarray(~regular.any(axis=1))
-    directions = np.c_[regular, np.eye(problem.size)[:, held]]
+    directions = np.c_[regular, np.eye(likelihood.size)[:, held]]
     counts = []
-    for point in _general_points(problem, solution, regular, held):
-        if np.isfinite(problem.values(point[None])[0]):
-            counts.append(count_dependent(sensitivity(problem, point, directions)))
+    for point in _general_points(likelihood, solution, regular, held):
+        if np.isfinite(likelihood.values(point[None])[0]):
+            counts.append(count_dependent(sensitivity(likelihood, point, directions)))
             if not counts[-1]:
                 break
-    return problem.size - min(int(held.sum()), min(counts, default=0))
+    return likelihood.size - min(int(held.sum()), min(counts, default=0))
 
 
 def _general_points(
-    problem: Problem, solution: Solution, regular: Array, held: Array
+    likelihood: RowLikelihood, solution: Solution, regular: Array, held: Array
 ) -> Iterator[Array]:
     """Points at which nothing vanishes by coincidence, or by lying at an edge."""
-    random, logarithmic = np.random.default_rng(0), problem.layout.logarithmic
-    step = regular @ random.normal(size=regular.shape[1]) / np.sqrt(problem.size)
+    random, logarithmic = np.random.default_rng(0), likelihood.layout.logarithmic
+    step = regular @ random.normal(size=regular.shape[1]) / np.sqrt(likelihood.size)
     step = np.where(logarithmic, step.clip(-1, 1), step)
-    step += held * logarithmic * random.uniform(0.1, 0.5, problem.size)
+    step += held * logarithmic * random.uniform(0.1, 0.5, likelihood.size)
     point = (solution.point if solution.inland is None else solution.inland) + step
     yield point
     yield solution.point + step / 100  # in case the first is outside the support
@@ -52,14 +52,14 @@ def _general_points(
         yield np.where(logarithmic, middle, point / (1 + np.abs(point).max()))
 
 
-def sensitivity(problem: Problem, point: Array, directions: Array) -> Array:
+def sensitivity(likelihood: RowLikelihood, point: Array, directions: Array) -> Array:
     """A symmetric matrix that is singular along whatever changes no row's log-density."""
-    if not problem.has_scores:
-        return problem.derivatives(point[None], basis=directions).hessian[0]
-    return np.sum(problem.map(partial(_cross_products, point, directions)), axis=0)
+    if not likelihood.has_scores:
+        return likelihood.derivatives(point[None], basis=directions).hessian[0]
+    return np.sum(likelihood.map(partial(_cross_products, point, directions)), axis=0)
 
 
-def _cross_products(point: Array, directions: Array, part: Problem) -> Array:
+def _cross_products(point: Array, directions: Array, part: RowLikelihood) -> Array:
     return sum(scores.T @ scores for _, scores in part.scores(point, directions))  # type: ignore[return-value]
 
 

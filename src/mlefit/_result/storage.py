@@ -9,7 +9,7 @@ import numpy as np
 
 from mlefit._base import Array, read_only
 from mlefit._errors import DataError
-from mlefit._problem.entries import Entries
+from mlefit._likelihood.entries import Entries
 from mlefit._result.covariance import Estimator
 from mlefit._result.freedom import Freedom
 from mlefit._result.record import Point, Record, StageResult

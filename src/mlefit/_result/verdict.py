@@ -6,7 +6,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._errors import listing
-from mlefit._problem.entries import Entries
+from mlefit._likelihood.entries import Entries
 from mlefit._verdict import solution
 from mlefit._verdict.solution import Finding
 

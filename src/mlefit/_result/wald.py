@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._declare.constraints import free_slope, from_free, to_free
 from mlefit._errors import ModelError
+from mlefit._model.constraints import free_slope, from_free, to_free
 
 
 def normal_quantile(level: Any) -> float:

@@ -10,9 +10,9 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._climb.ascent import ascend
 from mlefit._errors import DataError, ModelError
-from mlefit._problem.lockstep import Member, in_lockstep
-from mlefit._problem.problem import Problem
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.lockstep import Member, in_lockstep
+from mlefit._likelihood.protocol import Likelihood
+from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.choice import best_of
 from mlefit._solve.maximum import maximize, quick_tolerance
 from mlefit._solve.solver import nothing_to_fit, suiting_threads
@@ -48,7 +48,11 @@ class Solutions:
         )
 
     def solve(
-        self, problem: Problem, sets: Array, job: Callable[[Any], Solution], advance: Advance
+        self,
+        likelihood: RowLikelihood,
+        sets: Array,
+        job: Callable[[Any], Solution],
+        advance: Advance,
     ) -> None:
         """Record what a job returns for each data set, or why it could not."""
 
@@ -58,8 +62,8 @@ class Solutions:
             except (DataError, ModelError) as error:
                 return str(error)
 
-        for chunk in _chunks(problem, sets, copies=16, most=_MOST_IN_LOCKSTEP):
-            for index, found in in_lockstep(problem, chunk.tolist(), attempt):
+        for chunk in _chunks(likelihood, sets, copies=16, most=_MOST_IN_LOCKSTEP):
+            for index, found in in_lockstep(likelihood, chunk.tolist(), attempt):
                 if isinstance(found, str):
                     self.errors[index] = found
                     self.points[index] = self.value[index] = self.basis[index] = np.nan
@@ -70,25 +74,29 @@ class Solutions:
                         self.special[index] = found
                 advance(1)
 
-    def climb(self, problem: Problem, sets: Array, start: Array, advance: Advance) -> None:
+    def climb(self, likelihood: RowLikelihood, sets: Array, start: Array, advance: Advance) -> None:
         """Climb from one start in each data set, and have the irregular ends judged."""
-        left, tolerance = [sets[:0]], quick_tolerance(problem.n_rows // problem.n_sets)
-        for chunk in _chunks(problem, sets):
+        left, tolerance = [sets[:0]], quick_tolerance(likelihood.n_rows // likelihood.n_sets)
+        for chunk in _chunks(likelihood, sets):
             starts = np.tile(start, (len(chunk), 1))
-            peaks = ascend(problem, starts, chunk, max_iterations=_ITERATIONS, tolerance=tolerance)
-            good = regular(problem, peaks, chunk)
+            peaks = ascend(
+                likelihood, starts, chunk, max_iterations=_ITERATIONS, tolerance=tolerance
+            )
+            good = regular(likelihood, peaks, chunk)
             self.points[chunk], self.value[chunk] = peaks.points, peaks.value
             self.basis[chunk] = peaks.basis
             left.append(chunk[~good])
             advance(int(good.sum()))
         self.solve(
-            problem, np.concatenate(left), lambda m: _onward(m, self.points[m.index]), advance
+            likelihood, np.concatenate(left), lambda m: _onward(m, self.points[m.index]), advance
         )
 
 
-def _chunks(problem: Problem, sets: Array, copies: int = 1, most: int = 4096) -> list[Array]:
+def _chunks(
+    likelihood: RowLikelihood, sets: Array, copies: int = 1, most: int = 4096
+) -> list[Array]:
     """Runs of data sets small enough to keep memory bounded and a progress bar moving."""
-    size = max(copies * problem.size**2, problem.n_rows / problem.n_sets)
+    size = max(copies * likelihood.size**2, likelihood.n_rows / likelihood.n_sets)
     step = int(np.clip(_CHUNK_NUMBERS / max(size, 1), 1, most))
     return [sets[start : start + step] for start in range(0, len(sets), step)]
 
@@ -103,34 +111,38 @@ def _onward(likelihood: Likelihood, point: Array) -> Solution:
     return maximize(likelihood, np.full(likelihood.size, np.nan), seed=0)
 
 
-def refit(problem: Problem, start: Array, advance: Advance) -> Solutions:
+def refit(likelihood: RowLikelihood, start: Array, advance: Advance) -> Solutions:
     """Solve resampled data sets from the original maximum."""
-    solutions = Solutions.empty(problem.n_sets, problem.size)
-    with suiting_threads(problem):
-        solutions.climb(problem, np.arange(problem.n_sets), start, advance)
+    solutions = Solutions.empty(likelihood.n_sets, likelihood.size)
+    with suiting_threads(likelihood):
+        solutions.climb(likelihood, np.arange(likelihood.n_sets), start, advance)
     return solutions
 
 
 def solve_all(
-    problem: Problem, hint: Array, search: bool, seed: int, advance: Advance
+    likelihood: RowLikelihood, hint: Array, search: bool, seed: int, advance: Advance
 ) -> Solutions:
     """Solve each data set as it would be solved alone.
 
     If a few of them show that the model can have only one maximum, any climb reaches it, and
     so the rest all climb together from one start.
     """
-    solutions = Solutions.empty(problem.n_sets, problem.size)
-    job = partial(maximize, hint=hint, seed=seed, search=search) if problem.size else nothing_to_fit
-    order = np.random.default_rng(seed).permutation(problem.n_sets)
+    solutions = Solutions.empty(likelihood.n_sets, likelihood.size)
+    job = (
+        partial(maximize, hint=hint, seed=seed, search=search)
+        if likelihood.size
+        else nothing_to_fit
+    )
+    order = np.random.default_rng(seed).permutation(likelihood.n_sets)
     pilots, rest = order[:_PILOTS], np.sort(order[_PILOTS:])
-    with suiting_threads(problem):
-        solutions.solve(problem, pilots, job, advance)
+    with suiting_threads(likelihood):
+        solutions.solve(likelihood, pilots, job, advance)
         plain = [
             k for k in pilots.tolist() if k not in solutions.special and k not in solutions.errors
         ]
-        unimodal = (problem.only(k).has_one_maximum(solutions.points[k]) for k in plain)
-        if len(rest) and problem.size and len(plain) >= _FEWEST_PILOTS and all(unimodal):
-            solutions.climb(problem, rest, np.median(solutions.points[plain], axis=0), advance)
+        unimodal = (likelihood.only(k).has_one_maximum(solutions.points[k]) for k in plain)
+        if len(rest) and likelihood.size and len(plain) >= _FEWEST_PILOTS and all(unimodal):
+            solutions.climb(likelihood, rest, np.median(solutions.points[plain], axis=0), advance)
         else:
-            solutions.solve(problem, rest, job, advance)
+            solutions.solve(likelihood, rest, job, advance)
     return solutions

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve.options import Options
 
 _FIRST_DRAWS, _DRAWS_EACH, _MOST_DRAWS = 24, 64, 320

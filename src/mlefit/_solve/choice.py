@@ -6,7 +6,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._climb.ascent import Peaks, ascend
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve.objective import polish
 from mlefit._solve.ridges import follow_ridge
 from mlefit._verdict.asymptotes import Trail

@@ -13,16 +13,16 @@ from mlefit._climb.ascent import Peaks, ascend
 from mlefit._climb.curvature import ILL_CONDITIONED
 from mlefit._climb.newton import MAX_ITERATIONS, TOLERANCE
 from mlefit._errors import DataError, ModelError
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve.candidates import Candidates
 from mlefit._solve.choice import best_of, distinct
-from mlefit._solve.search import LARGE_MODEL, SCOUTING_ITERATIONS, Search
+from mlefit._solve.search import LARGE_MODEL, SEARCH_ITERATIONS, Search
 from mlefit._verdict.probes import CONVERGED
 from mlefit._verdict.solution import MANY_MAXIMA, SAME_HEIGHT, Finding, Solution
 
 _EASY_CLIMB = 25  # iterations
-_TIMID = ((1e-3, 0.0), (1.0, 1.0), (100.0, 3.0))  # damping and caution
-_TIMID_ITERATIONS = 500
+_DAMPED = ((1e-3, 0.0), (1.0, 1.0), (100.0, 3.0))  # damping and caution
+_DAMPED_ITERATIONS = 500
 _CLEAR_LEAD = 15.0  # in log-likelihood, which chance hardly gives the wrong maximum of a sample
 _MOST_CARRIED = 4
 _HESSIAN_ERROR = 3e-7  # relative, from taking it one short step before the top
@@ -65,12 +65,12 @@ def _survey(
             start = own.starts()[0]
     if start is not None:
         large = rows.size > LARGE_MODEL
-        steps = MAX_ITERATIONS if hinted or not search else SCOUTING_ITERATIONS
+        steps = MAX_ITERATIONS if hinted or not search else SEARCH_ITERATIONS
         first = _carry([*(rows.samples(seed) if large else ()), rows], start[None], steps)
         found.add(first)
         hard = found.leader is None or first.iterations[0] > _EASY_CLIMB
         if hinted and hard and not large and np.isfinite(first.value[0]):
-            found.add(Peaks.join(_timid_climbs(rows, start)))
+            found.add(Peaks.join(_damped_climbs(rows, start)))
     found.hinted = len(found.heights) * hinted
     if not search and not hinted and found.heights == [-np.inf]:
         found.climb(own.starts(), 1)
@@ -80,10 +80,10 @@ def _survey(
     return found, start
 
 
-def _timid_climbs(rows: Likelihood, start: Array) -> list[Peaks]:
+def _damped_climbs(rows: Likelihood, start: Array) -> list[Peaks]:
     """Bold steps over rough ground can land on a plateau, or on a peak's mirror image."""
-    climb = partial(ascend, rows, start[None], max_iterations=_TIMID_ITERATIONS)
-    return [climb(damping=damping, caution=caution) for damping, caution in _TIMID]
+    climb = partial(ascend, rows, start[None], max_iterations=_DAMPED_ITERATIONS)
+    return [climb(damping=damping, caution=caution) for damping, caution in _DAMPED]
 
 
 def _is_clear(found: Search) -> bool:

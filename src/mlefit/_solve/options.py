@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._declare.constraints import to_free
-from mlefit._problem.layout import Layout
+from mlefit._likelihood.layout import Layout
+from mlefit._model.constraints import to_free
 from mlefit._trace.parameters import Piece
 
 _PLAIN = np.array([0.0, 0.01, 0.1, 0.3, 0.5, 1, 2, 5, 20, -0.01, -0.1, -0.3, -1, -3])

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._climb.ascent import ascend
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._verdict.asymptotes import Trail
 from mlefit._verdict.noise import total_noise
 from mlefit._verdict.walks import tolerance

@@ -4,13 +4,13 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._climb.ascent import Peaks, ascend
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve import scans
 from mlefit._solve.candidates import Candidates
 from mlefit._verdict.probes import regular
 from mlefit._verdict.solution import SAME_HEIGHT
 
-SCOUTING_ITERATIONS = 200
+SEARCH_ITERATIONS = 200
 LARGE_MODEL = 64  # parameters
 
 _HUGE_MODEL = 200
@@ -81,14 +81,14 @@ class Search:
             near = tuple(part.repeat(len(starts), axis=0) for part in (leader.points, ruler))
         peaks = ascend(
             self.likelihood, starts, None, None, *near,
-            max_iterations=SCOUTING_ITERATIONS, tolerance=_ROUGHLY,
+            max_iterations=SEARCH_ITERATIONS, tolerance=_ROUGHLY,
         )  # fmt: skip
         self.heights += [self.best] * int(np.count_nonzero(peaks.iterations < 0))
         peaks = peaks[(peaks.iterations >= 0) & np.isfinite(peaks.value)]
         if not len(peaks):
             return False
         high = peaks.value > self.best - _WORTH_FINISHING
-        for chosen, steps in ((high, SCOUTING_ITERATIONS), (~high, _LAST_STEPS)):
+        for chosen, steps in ((high, SEARCH_ITERATIONS), (~high, _LAST_STEPS)):
             if len(at := np.flatnonzero(chosen & (peaks.distance < _ROUGHLY))):
                 peaks[at] = ascend(self.likelihood, peaks.points[at], max_iterations=steps)
         return self.add(peaks)

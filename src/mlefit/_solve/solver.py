@@ -1,4 +1,4 @@
-"""The whole path from a problem, a start and an optimizer to a solution."""
+"""The whole path from a likelihood, a start and an optimizer to a solution."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -7,8 +7,8 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._climb.ascent import ascend
-from mlefit._problem import faults
-from mlefit._problem.problem import Problem
+from mlefit._likelihood import faults
+from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.candidates import Candidates
 from mlefit._solve.choice import best_of
 from mlefit._solve.maximum import maximize
@@ -24,66 +24,73 @@ _TINY_HESSIAN, _HUGE_HESSIAN = 16, 1500  # parameters
 
 
 def solve(
-    problem: Problem, given: Array, optimizer: Optimizer, finish: bool, search: bool, seed: int
+    likelihood: RowLikelihood,
+    given: Array,
+    optimizer: Optimizer,
+    finish: bool,
+    search: bool,
+    seed: int,
 ) -> Solution:
     """Maximise, with the coordinates in `given` that are not NaN as a hint."""
-    if not problem.size:
-        return nothing_to_fit(problem)
+    if not likelihood.size:
+        return nothing_to_fit(likelihood)
     stages: tuple[Stage, ...] = ()
     if optimizer != Newton() or not finish:
-        stage = run_optimizer(problem, optimizer, _feasible_start(problem, given, seed))
-        stages, problem.evaluations = (stage,), 0
+        stage = run_optimizer(likelihood, optimizer, _feasible_start(likelihood, given, seed))
+        stages, likelihood.evaluations = (stage,), 0
         if not finish:
-            return replace(_as_it_stands(problem, stage.point), stages=stages)
+            return replace(_as_it_stands(likelihood, stage.point), stages=stages)
         given = stage.point if np.isfinite(stage.value) else given
-    with suiting_threads(problem):
-        solution = maximize(problem, given, seed, search)
-    faults.check_indexes(problem, solution.point[None])
-    last = Stage(Newton.name, solution.point, solution.value, problem.evaluations)
-    notes = solution.notes + _method_note(problem, solution)
+    with suiting_threads(likelihood):
+        solution = maximize(likelihood, given, seed, search)
+    faults.check_indexes(likelihood, solution.point[None])
+    last = Stage(Newton.name, solution.point, solution.value, likelihood.evaluations)
+    notes = solution.notes + _method_note(likelihood, solution)
     return replace(solution, stages=(*stages, last), notes=notes)
 
 
-def suiting_threads(problem: Problem) -> AbstractContextManager[None]:
+def suiting_threads(likelihood: RowLikelihood) -> AbstractContextManager[None]:
     """BLAS keeps to one thread by itself on tiny work, and its threads pay only on huge work."""
-    tiny = problem.n_rows * problem.size < _TINY_WORK and problem.size < _TINY_HESSIAN
-    return nullcontext() if tiny or problem.size > _HUGE_HESSIAN else serial_blas
+    tiny = likelihood.n_rows * likelihood.size < _TINY_WORK and likelihood.size < _TINY_HESSIAN
+    return nullcontext() if tiny or likelihood.size > _HUGE_HESSIAN else serial_blas
 
 
-def nothing_to_fit(problem: Problem) -> Solution:
+def nothing_to_fit(likelihood: RowLikelihood) -> Solution:
     """The solution when every parameter is fixed."""
     points = np.zeros((1, 0))
-    if not np.isfinite(value := problem.values(points)[0]):
-        raise problem.impossible(points)
-    faults.check_indexes(problem, points)
+    if not np.isfinite(value := likelihood.values(points)[0]):
+        raise likelihood.impossible(points)
+    faults.check_indexes(likelihood, points)
     return Solution(points[0], float(value), np.zeros((0, 0)))
 
 
-def _feasible_start(problem: Problem, given: Array, seed: int) -> Array:
-    if not np.isnan(given).any() and np.isfinite(problem.values(given[None])[0]):
+def _feasible_start(likelihood: RowLikelihood, given: Array, seed: int) -> Array:
+    if not np.isnan(given).any() and np.isfinite(likelihood.values(given[None])[0]):
         return given
-    return Candidates(problem, given if np.isnan(given).any() else given * np.nan, seed).starts()[0]
+    return Candidates(
+        likelihood, given if np.isnan(given).any() else given * np.nan, seed
+    ).starts()[0]
 
 
-def _method_note(problem: Problem, solution: Solution) -> tuple[str, ...]:
-    if not problem.differenced or solution.findings:
+def _method_note(likelihood: RowLikelihood, solution: Solution) -> tuple[str, ...]:
+    if not likelihood.differenced or solution.findings:
         return ()
-    problem.differenced = False
-    problem.derivatives(solution.point[None])
-    if not problem.differenced:
+    likelihood.differenced = False
+    likelihood.derivatives(solution.point[None])
+    if not likelihood.differenced:
         return ()
-    reason = faults.explain_derivatives(problem, solution.point)
+    reason = faults.explain_derivatives(likelihood, solution.point)
     return (f"Derivatives are finite differences. {reason}.",)
 
 
-def _as_it_stands(problem: Problem, point: Array) -> Solution:
+def _as_it_stands(likelihood: RowLikelihood, point: Array) -> Solution:
     """The verdict on a point, with no further climbing."""
-    faults.check_indexes(problem, point[None])
-    peak = ascend(problem, point[None], max_iterations=0)
-    if regular(problem, peak, None)[0]:
+    faults.check_indexes(likelihood, point[None])
+    peak = ascend(likelihood, point[None], max_iterations=0)
+    if regular(likelihood, peak, None)[0]:
         return replace(Solution.at(peak, 0), point=point)
     if np.isfinite(peak.gradient).all() and np.isfinite(peak.value[0]):
-        reached = best_of(problem, ascend(problem, point[None]))
+        reached = best_of(likelihood, ascend(likelihood, point[None]))
         if reached.findings and reached.value < peak.value[0] + SAME_HEIGHT:
             return replace(reached, point=point, value=float(peak.value[0]))
-    return unconverged(problem, point)
+    return unconverged(likelihood, point)

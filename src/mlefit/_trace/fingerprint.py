@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlefit._declare.model import Model
+from mlefit._model.model import Model
 from mlefit._trace.jaxprs import is_key
 
 _PURE_PACKAGES = {"jax", "math", "mlefit", "numpy", "operator", "_operator", "scipy"}

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._declare.constraints import Constraint, Interval
+from mlefit._model.constraints import Constraint, Interval
 from mlefit._trace.arrays import holding
 from mlefit._trace.fingerprint import fingerprint
 from mlefit._trace.graph import FIXED, FREE, Node, leaf, substitute

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._problem.layout import Layout
+from mlefit._likelihood.layout import Layout
 
 _SLOWING = 0.8  # a pace that falls to this share has a finite end
 

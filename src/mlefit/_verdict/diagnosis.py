@@ -12,7 +12,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._climb.ascent import FLAT, Peaks, ascend
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._verdict import probes
 from mlefit._verdict.asymptotes import Trail
 from mlefit._verdict.noise import rounding, total_noise

@@ -5,8 +5,8 @@ from functools import lru_cache
 import numpy as np
 
 from mlefit._base import EPSILON, Array
-from mlefit._problem.lockstep import batched
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.lockstep import batched
+from mlefit._likelihood.protocol import Likelihood
 
 UNRESOLVED = 0.1  # rounding that moves the log-likelihood by this much leaves nothing to measure
 _BESIDE = 1 + 1e-11 * np.arange(3)[:, None]  # points that are alike but for how they round

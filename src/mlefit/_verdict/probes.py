@@ -6,8 +6,8 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._climb.ascent import FLAT, Peaks, ascend
-from mlefit._problem.lockstep import batched
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.lockstep import batched
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._verdict.noise import UNRESOLVED, rounding, sets_or_first, total_noise
 
 CONVERGED = 1e-3  # the largest remaining step, in standard errors

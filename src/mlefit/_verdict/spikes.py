@@ -7,7 +7,7 @@ or a parameter runs out of range while the slope is still steep.
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._verdict.noise import UNRESOLVED, total_noise
 from mlefit._verdict.solution import NO_MAXIMUM, Finding, Solution
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._climb.ascent import Peaks, ascend
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._verdict.asymptotes import Trail, limits, slowing
 from mlefit._verdict.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_SMOOTH, Finding
 from mlefit._verdict.walks import Side, Walker

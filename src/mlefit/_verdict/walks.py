@@ -6,7 +6,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._climb.ascent import ascend
-from mlefit._problem.protocol import Likelihood
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._verdict.noise import rounding
 
 _NOTICEABLE = 1e-2

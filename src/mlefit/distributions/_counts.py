@@ -9,8 +9,8 @@ import numpy as np
 from jax.scipy.special import gammaln
 
 from mlefit._base import Array
-from mlefit._declare.constraints import positive
-from mlefit._declare.model import model
+from mlefit._model.constraints import positive
+from mlefit._model.model import model
 from mlefit.distributions._shared import Start, average, is_count, moments, within
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import LOG_ROOT_TWO_PI, log1mexp, log1p_ratio, log_quotient

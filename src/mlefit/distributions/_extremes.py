@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._declare.constraints import positive, real
-from mlefit._declare.model import model
+from mlefit._model.constraints import positive, real
+from mlefit._model.model import model
 from mlefit.distributions._shared import Start, average, median_and_spread, moments, within
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import expm1_ratio, log1mexp, log1p_ratio, log_failure

@@ -6,10 +6,10 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 
 from mlefit._base import Array
-from mlefit._declare.constraints import real
-from mlefit._declare.matrices import covariance_matrix
-from mlefit._declare.model import model
 from mlefit._errors import DataError
+from mlefit._model.constraints import real
+from mlefit._model.matrices import covariance_matrix
+from mlefit._model.model import model
 from mlefit.distributions._shared import Start
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import LOG_ROOT_TWO_PI

@@ -8,8 +8,8 @@ import numpy as np
 from jax.scipy.special import gammaln, ndtri
 
 from mlefit._base import Array
-from mlefit._declare.constraints import positive, real
-from mlefit._declare.model import model
+from mlefit._model.constraints import positive, real
+from mlefit._model.model import model
 from mlefit.distributions._shared import Start, average, moments, within
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import LOG_ROOT_TWO_PI, log1mexp, log_failure, log_normal_cdf

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._declare.constraints import positive, unit_interval
-from mlefit._declare.model import model
-from mlefit._declare.vectors import simplex
+from mlefit._model.constraints import positive, unit_interval
+from mlefit._model.model import model
+from mlefit._model.vectors import simplex
 from mlefit.distributions._shared import Start, is_count, moments, within
 from mlefit.special._derivatives import Real, as_float, elementwise
 from mlefit.special._elementary import log1mexp, log_sigmoid

@@ -21,8 +21,8 @@ from mlefit._blocks.formulas.terms import Coding, Term, Terms, codings, read_ter
 from mlefit._data.columns import aligned_copy
 from mlefit._data.levels import Levels, encode, recode
 from mlefit._data.sparse import check_cells, most_parameters
-from mlefit._declare.designs import Column, Rows, TextUse
 from mlefit._errors import DataError, ModelError, listing
+from mlefit._model.designs import Column, Rows, TextUse
 
 # Inside a term these mean what they do in formulaic and Python, unless there is such a column.
 _KNOWN = {

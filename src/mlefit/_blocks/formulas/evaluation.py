@@ -14,8 +14,8 @@ from mlefit._blocks.formulas.transforms import REMEMBERING, Basis, Memory, formu
 from mlefit._data.columns import as_floats, missing_rows, rows_with, surely_finite
 from mlefit._data.containers import read_column
 from mlefit._data.levels import Levels, encode
-from mlefit._declare.designs import Column, Rows
 from mlefit._errors import DataError, ModelError, import_extra
+from mlefit._model.designs import Column, Rows
 
 States = dict[str, dict[str, Any]]  # what each call of a transform remembers
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlefit._blocks.formulas.transforms import REMEMBERING, Basis
-from mlefit._declare.designs import TextUse
 from mlefit._errors import ModelError
+from mlefit._model.designs import TextUse
 
 _BACKTICKS = re.compile(r"`([^`]*)`")
 _ROW_WISE = {

@@ -1,0 +1,1 @@
+"""Rankings of fits, and the checks that they are likelihoods of the same thing."""

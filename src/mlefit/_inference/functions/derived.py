@@ -1,0 +1,242 @@
+"""Functions of the parameters, with errors by the delta method."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlefit._backend.maps import ParameterMap
+from mlefit._base import Array, Value, double_precision, read_only, row_lengths, whole_number
+from mlefit._display.report import (
+    Displayed,
+    Report,
+    df_column,
+    estimate_header,
+    estimate_rows,
+    with_df,
+)
+from mlefit._errors import ModelError, listing, suggestion, warn
+from mlefit._inference.functions.delta import Delta, Jacobian
+from mlefit._inference.intervals import remark
+from mlefit._inference.profiling.calibration import interval_roots
+from mlefit._inference.profiling.limits import profile_limits
+from mlefit._inference.profiling.profiles import Profile, profile_curve
+from mlefit._inference.profiling.quantities import Quantities
+from mlefit._likelihood.density import explained
+from mlefit._likelihood.entries import Entries
+from mlefit._model.constraints import real
+from mlefit._result.record import Record
+from mlefit._result.wald import wald_interval
+from mlefit._trace.fingerprint import fingerprint
+from mlefit._trace.parameters import Piece
+from mlefit._trace.reuse import freeze
+from mlefit._verdict.solution import AT_BOUND
+
+
+def entry_labels(name: str, shape: tuple[int, ...]) -> list[str]:
+    """The labels of an array's entries, in flat order."""
+    return [f"{name}[{','.join(map(str, at))}]" if at else name for at in np.ndindex(shape)]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A user's function of the estimates dict, frozen as a program of the flat entries."""
+
+    entries: Entries  # of its result
+    program: ParameterMap
+    named: bool  # whether the function returns a dict
+
+    @classmethod
+    def of(cls, function: Any, parameters: Entries, truths: bool = False) -> "Formula":
+        """With `truths`, a result of true or false counts as 1 or 0."""
+        if not callable(function):
+            raise ModelError(
+                "Expected a function of the estimates dict, such as "
+                f"lambda p: 2 * p[{next(iter(parameters.shapes))!r}]; got {function!r}."
+            )
+        name = getattr(function, "__name__", "<lambda>").replace("<lambda>", "derived")
+        shapes: dict[str, tuple[int, ...]] = {}
+        named = False
+
+        def flat(*values: Any) -> Any:
+            nonlocal named
+            result = function(dict(zip(parameters.shapes, values)))
+            named = isinstance(result, Mapping)
+            given = result if named else {name: result}
+            parts = {str(key): jnp.asarray(part) for key, part in given.items()}
+            if not parts or not all(part.size for part in parts.values()):
+                raise ModelError("The function must return numbers, but its result is empty.")
+            if not truths and any(part.dtype == bool for part in parts.values()):
+                raise ModelError(
+                    "The function returns true or false, which has no standard error. Return a "
+                    "difference, such as a - b in place of a == b."
+                )
+            shapes.update((key, part.shape) for key, part in parts.items())
+            return jnp.concatenate([part.astype(float).ravel() for part in parts.values()])
+
+        inputs = [jax.ShapeDtypeStruct(shape, float) for shape in parameters.shapes.values()]
+        try:
+            frozen = freeze(flat, *inputs, transparent=fingerprint(function) is not None)
+        except Exception as error:
+            context = f"It gets a dict of {listing(parameters.shapes)}, and must return numbers."
+            raise explained("The function", error, context) from error
+        labels = tuple(label for item in shapes.items() for label in entry_labels(*item))
+        unbounded = np.full(len(labels), np.inf)
+        pieces = [Piece(key, real(shape), 0) for key, shape in parameters.shapes.items()]
+        return cls(
+            Entries(shapes, labels, -unbounded, unbounded), ParameterMap(pieces, frozen), named
+        )
+
+    def at(self, values: Array) -> tuple[Array, Array]:
+        """The flat result and its Jacobian."""
+        return self.each(values[None])[0], self.program.jacobian(values[None], np.zeros(0))[0]
+
+    def each(self, values: Array) -> Array:
+        """The flat result for each row of flat entries."""
+        return self.program.values(values, np.zeros(0)).reshape(
+            len(values), len(self.entries.labels)
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Derived(Displayed):
+    """A function of the estimates. Its attributes have the shape of what the function returns."""
+
+    _fit: Record
+    _entries: Entries
+    _values: Array
+    _root: Array
+    _gradients: Array
+    _named: bool
+    _formula: Formula | None
+
+    @classmethod
+    def of(cls, fit: Record, function: Any, hold_bounds: bool = False) -> "Derived":
+        """With `hold_bounds`, entries at a bound count as fixed where others are involved too."""
+        formula = Formula.of(function, fit._entries)
+        values, jacobian = formula.at(fit._values)
+        if not np.isfinite(values).all():
+            raise ModelError(
+                f"The function is {listing(values)} at the estimates. Check its domain."
+            )
+        jacobian = np.where(fit._fixed, 0, jacobian)
+        delta = Delta(fit)
+        linear = Jacobian(delta, lambda point: formula.each(point[None])[0], values, jacobian)
+        # A fit may have no direction with an error, but NaN needs a place.
+        root = linear.root if linear.root.size else np.zeros((len(values), 1))
+        depends, named = jacobian != 0, {problem.kind for problem in fit.problems}
+        graver = fit._involved_in(*named - {AT_BOUND})
+        spared = depends @ ~fit._involved_in(AT_BOUND) & ~(depends @ graver) & hold_bounds
+        root[np.isnan(delta.errors(linear, spared)[0])] = np.nan
+        arrays = read_only(values.copy()), root, jacobian
+        return cls(fit, formula.entries, *arrays, formula.named, formula)
+
+    @cached_property
+    def _df(self) -> Array:
+        return self._fit._df_of(self._gradients, row_lengths(self._root))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the standard errors take for granted."""
+        involved = (self._gradients != 0)[~np.isnan(row_lengths(self._root))].any(axis=0)
+        held = list(compress(self._fit.labels, involved & self._fit._involved_in(AT_BOUND)))
+        note = (
+            f"The standard error is for {listing(held)} held fixed at the bound. "
+            'confint(method="profile") lets it vary.'
+        )
+        return (note,) * bool(held)
+
+    def _shaped(self, flat: Array) -> Value:
+        parts = self._entries.split(flat)
+        return parts if self._named else next(iter(parts.values()))
+
+    @property
+    def estimate(self) -> Value:
+        return self._shaped(self._values)
+
+    @property
+    def standard_error(self) -> Value:
+        """NaN where the function depends on something that the fit could not determine."""
+        return self._shaped(row_lengths(self._root))
+
+    @property
+    def covariance(self) -> Array:
+        return self._root @ self._root.T
+
+    @double_precision
+    def confint(
+        self, level: float = 0.95, method: str = "wald", *, progress: bool | None = None
+    ) -> tuple[Value, Value]:
+        """`(low, high)`, by "wald" or "profile". An open end is infinite."""
+        if checked_method(method, "wald", "profile") == "wald":
+            low, high = wald_interval(self._values, row_lengths(self._root), self._df, level)
+            return self._shaped(low), self._shaped(high)
+        varying = np.flatnonzero(row_lengths(self._root) != 0)
+        ends, roots = np.c_[self._values, self._values], self._roots(level)[varying]
+        ends[varying], status, _ = profile_limits(
+            self._fit, self._quantities(), varying, roots, progress
+        )
+        for index, pair in zip(varying, status):
+            if "bound" in pair:
+                warn(f"The interval for {self._entries.labels[index]}: {remark(pair)}.")
+        return self._shaped(ends[:, 0]), self._shaped(ends[:, 1])
+
+    @double_precision
+    def profile(
+        self, index: int = 0, level: float = 0.95, *, points: int = 41, progress: bool | None = None
+    ) -> Profile:
+        """The profile likelihood of the quantity, or of the entry at a flat `index`."""
+        index = whole_number(index, "index", 0, len(self._values) - 1)
+        if row_lengths(self._root)[index] == 0:
+            raise ModelError("This quantity depends on no free parameter, so it has no profile.")
+        root = self._roots(level)[index]
+        return profile_curve(self._fit, self._quantities(), index, level, root, points, progress)
+
+    def _roots(self, level: float) -> Array:
+        self._fit._live("A profile")
+        return interval_roots(self._fit, self._gradients, row_lengths(self._root), level)
+
+    def _quantities(self) -> Quantities:
+        self._fit._live("A profile")
+        formula, entries = self._formula, self._entries
+        assert formula is not None
+        ends, coordinates = (entries.low, entries.high), np.full(len(self._values), -1)
+        return Quantities(
+            entries.labels, self._values, *ends, coordinates, formula.program.function
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arrays = self._values, self._root, self._gradients
+        return Derived, (self._fit, self._entries, *arrays, self._named, None)
+
+    def _figures(self) -> tuple[Any, ...]:
+        errors = row_lengths(self._root)
+        ends = wald_interval(self._values, errors, self._df, 0.95)
+        return self._entries.labels, self._values, errors, *ends
+
+    def _columns(self) -> dict[str, Any]:
+        names = ("quantity", "estimate", "standard_error", "low", "high")
+        return dict(zip(names, self._figures())) | df_column(self._df)
+
+    def _report(self) -> Report:
+        below = [f"Standard errors: delta method, {self._fit._estimator}", "Intervals: Wald"]
+        below += self.notes
+        if np.isnan(self._root).any():
+            below.append(
+                "A dash: the quantity depends on a parameter that has a problem in the fit, or "
+                "has no slope at the estimates."
+            )
+        title, rows = f"Derived from: {self._fit.model_name}", estimate_rows(*self._figures())
+        return with_df(Report(title, "", (), estimate_header(), rows, below), self._df)
+
+
+def checked_method(method: Any, *known: str, what: str = "method") -> str:
+    """One of the known methods, in lower case."""
+    if not isinstance(method, str) or method.lower() not in known:
+        raise ModelError(f"Unknown {what} {method!r}. {suggestion(method, known)}")
+    return method.lower()

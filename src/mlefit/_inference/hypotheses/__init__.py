@@ -1,0 +1,1 @@
+"""Likelihood-ratio, score and Wald tests, and where their nulls lie."""

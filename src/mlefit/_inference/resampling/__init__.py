@@ -1,0 +1,1 @@
+"""New data sets, and the bootstrap."""

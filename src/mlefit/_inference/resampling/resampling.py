@@ -1,0 +1,188 @@
+"""New data sets for a fit: its rows or clusters drawn again, or draws from its model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._data.table import Table
+from mlefit._errors import DataError, ModelError
+from mlefit._inference.functions.row_rules import RowRule, required_rule
+from mlefit._likelihood.rows import RowLikelihood
+from mlefit._model.model import call_by_name
+from mlefit._solve.batch import Solutions, refit
+from mlefit._trace.draws import sampler_key
+from mlefit._verdict.solution import AT_BOUND, NOT_CONVERGED, NOT_SMOOTH
+
+MAX_REPLICATES = 1_000_000
+MAX_SIMULATED_NUMBERS = 500_000_000
+_BATCH_NUMBERS = 2**21
+
+Draw = Callable[[int], RowLikelihood]  # gives that many new data sets, end to end
+
+
+def _whole_frequencies(table: Table, purpose: str) -> Array:
+    assert table.weights is not None
+    if (table.weights % 1).any():
+        raise DataError(
+            f"{purpose} treats a weight as a count of rows, but some are not whole numbers. "
+            "For survey weights, use sampling_weights=."
+        )
+    return table.weights.astype(int)
+
+
+def unweighted(likelihood: RowLikelihood, purpose: str) -> Table:
+    """The table with each row repeated by its frequency."""
+    likelihood.need_memory(purpose)
+    table = likelihood.table
+    if table.sampling:
+        raise ModelError(f"{purpose} is not defined under sampling weights. Fit without them.")
+    if table.weights is None:
+        return table
+    if likelihood.n_observations > MAX_SIMULATED_NUMBERS / 50:
+        raise DataError(
+            f"{purpose} repeats each row by its weight, and is limited to "
+            f"{MAX_SIMULATED_NUMBERS // 50:,} rows that way; these make "
+            f"{likelihood.n_observations:,}."
+        )
+    rows = np.repeat(np.arange(len(table)), _whole_frequencies(table, purpose))
+    return replace(table.take(rows), weights=None)
+
+
+def _need_rows(likelihood: RowLikelihood) -> None:
+    if likelihood.model.joint:
+        raise ModelError(
+            "A joint model's rows are not independent, so they cannot be resampled. Attach a "
+            'sampler and use kind="parametric".'
+        )
+
+
+def _tallies(picks: Array) -> Array:
+    """How often each unit comes up in each row of picks, which has as many picks as units."""
+    places = picks + picks.shape[1] * np.arange(len(picks))[:, None]
+    return np.bincount(places.ravel(), minlength=picks.size).reshape(picks.shape)
+
+
+def _counted(
+    likelihood: RowLikelihood, table: Table, counts: Array, weights: Array
+) -> RowLikelihood:
+    """A data set for each row of counts. A row drawn several times appears once, with a weight."""
+    sets, rows = np.nonzero(counts)
+    drawn = counts[sets, rows] * weights[rows]
+    lengths = np.bincount(sets, minlength=len(counts))
+    return likelihood.on(replace(table.take(rows), weights=drawn), lengths)
+
+
+def row_draws(likelihood: RowLikelihood, rng: np.random.Generator, by_cluster: bool) -> Draw:
+    """Resample rows, or whole clusters, with replacement."""
+    table = likelihood.table
+    _need_rows(likelihood)
+    weights = table.row_weights
+    units = np.arange(len(table))
+    if by_cluster:
+        assert table.groups is not None
+        units = np.unique(table.groups, return_inverse=True)[1]
+        if not units.any():
+            raise DataError("Every row has the same cluster label. Resampling needs many.")
+    frequencies = np.ones(units.max() + 1, dtype=int)
+    if not by_cluster and table.weights is not None and not table.sampling:
+        frequencies, weights = _whole_frequencies(table, "The bootstrap"), np.ones(len(table))
+
+    def draw(count: int) -> RowLikelihood:
+        if (total := frequencies.sum()) == len(frequencies) and frequencies.all():
+            counts = _tallies(rng.integers(total, size=(count, total)))
+        else:
+            counts = rng.multinomial(total, frequencies / total, count)
+        return _counted(likelihood, table, counts[:, units] if by_cluster else counts, weights)
+
+    return draw
+
+
+def block_draws(likelihood: RowLikelihood, rng: np.random.Generator, length: int) -> Draw:
+    """Resample runs of consecutive rows, which wrap round from the last to the first.
+
+    The variance of a mean is then the one that Newey and West's weights give it.
+    """
+    _need_rows(likelihood)
+    table = (
+        likelihood.table if likelihood.table.sampling else unweighted(likelihood, "The bootstrap")
+    )
+    total = len(table)
+
+    def draw(count: int) -> RowLikelihood:
+        starts = rng.integers(total, size=(count, -(-total // length), 1))
+        rows = (starts + np.arange(length)).reshape(count, -1)[:, :total] % total
+        return _counted(likelihood, table, _tallies(rows), table.row_weights)
+
+    return draw
+
+
+def model_draws(
+    likelihood: RowLikelihood, point: Array, rng: np.random.Generator, purpose: str
+) -> Draw:
+    """Simulate the response from the model at a point, keeping the other columns."""
+    model, table = likelihood.model, unweighted(likelihood, purpose)
+    sampler = required_rule(model, "sampler", purpose)
+
+    def sample(values: dict[str, Any], seed: Any) -> Mapping[str, Any]:
+        drawn = call_by_name(sampler, values, sampler_key(seed))
+        return drawn if isinstance(drawn, Mapping) else {model.response: drawn}
+
+    rule = RowRule(likelihood, sample, np.int64(0))
+    for name, shape in rule.shapes.items():
+        column = table.columns.get(name)
+        wanted = None if column is None else column.shape[0 if model.joint else 1 :]
+        if shape != wanted:
+            raise ModelError(
+                f"The sampler of {model.name} draws {name!r} with shape {shape}, but "
+                + ("the model has no such column." if wanted is None else f"it must be {wanted}.")
+            )
+
+    def draw(count: int) -> RowLikelihood:
+        copies = table.take(np.tile(np.arange(len(table)), count))
+        units = count if model.joint else len(copies)
+        given = copies.columns
+        if model.joint:
+            given = {k: v.reshape(count, -1, *v.shape[1:]) for k, v in given.items()}
+        drawn = rule(point, given, rng.integers(2**63, size=units))
+        drawn = {name: values.reshape(copies.columns[name].shape) for name, values in drawn.items()}
+        if any(np.isnan(values).any() for values in drawn.values()):
+            raise ModelError(f"The sampler of {model.name} gives NaN at the estimates. Check it.")
+        simulated = replace(copies, columns={**copies.columns, **drawn})
+        return likelihood.on(simulated, np.full(count, len(table)))
+
+    return draw
+
+
+def numbers_per_set(likelihood: RowLikelihood, repeated: bool) -> int:
+    """The size of one new data set, in which rows may be `repeated` by their weights."""
+    rows = max(likelihood.n_rows, int(likelihood.n_observations) * repeated)
+    columns = likelihood.table.columns.values()
+    # A sparse matrix's size counts only what it stores.
+    return rows * -(-sum(values.size for values in columns) // len(likelihood.table))
+
+
+def refits(
+    draw: Draw, size: int, start: Array, count: int, advance: Callable[..., object]
+) -> Iterator[tuple[RowLikelihood, Solutions, list[str]]]:
+    """Batches of `count` new data sets of `size` numbers each, their fits, and why any failed.
+
+    A maximum at a bound or on a kink is an estimate all the same, so it is no failure.
+    """
+    step = int(np.clip(_BATCH_NUMBERS // (size + 8 * len(start) ** 2), 1, 2000))
+    for done in range(0, count, step):
+        batch = draw(min(step, count - done))
+        if len(start):
+            solutions = refit(batch, start, advance)
+        else:  # every parameter is fixed
+            solutions = Solutions.empty(batch.n_sets, 0)
+            advance(batch.n_sets)
+        failures = [""] * batch.n_sets
+        for index in solutions.errors:
+            failures[index] = NOT_CONVERGED
+        for index, solution in solutions.special.items():
+            kinds = (f.kind for f in solution.findings if f.kind not in (AT_BOUND, NOT_SMOOTH))
+            failures[index] = next(kinds, "")
+        yield batch, solutions, failures

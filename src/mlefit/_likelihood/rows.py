@@ -1,0 +1,322 @@
+"""The log-likelihood of one or many data sets, wherever their rows live."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mlefit._backend import shape, xla_programs
+from mlefit._backend.function import RowFunction, typed
+from mlefit._backend.rows import Rows
+from mlefit._backend.xla_rows import HOPELESS
+from mlefit._base import Array
+from mlefit._data.intake import regroup
+from mlefit._data.sparse import dense_rows
+from mlefit._data.table import Table
+from mlefit._errors import DataError, ModelError
+from mlefit._likelihood import differences, faults
+from mlefit._likelihood.density import Density
+from mlefit._likelihood.layout import Layout
+from mlefit._likelihood.nudging import with_nudged_sums
+from mlefit._likelihood.protocol import Derivatives
+from mlefit._model.model import Model, call_by_name
+from mlefit._trace.jaxprs import Jaxpr
+
+_T = TypeVar("_T")
+_SMALLEST_SAMPLE, _ROWS_PER_PARAMETER, _GROWTH = 1024, 8, 16
+_SKETCH = 128  # rows
+_EXAMPLE_NUMBERS = 2**15
+
+
+class RowLikelihood:
+    """Values and derivatives at points in the free coordinates of a layout.
+
+    With `lengths`, the table holds several data sets end to end, and `sets` says which one each
+    point is for. Values are -inf wherever they are not finite.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        density: Density,
+        table: Table,
+        lengths: Array | None = None,
+    ) -> None:
+        self.model, self.layout, self.density, self.table = model, layout, density, table
+        self.lengths = lengths
+        self.function = RowFunction.of(density.frozen, layout.pieces, density.columns, model.joint)
+        self.size = layout.size
+        self.n_sets = 1 if lengths is None else len(lengths)
+        self.n_rows = len(table)
+        self.n_dropped = table.dropped
+        self.largest_sample = self.n_rows // 8
+        self._variants: dict[Density, RowLikelihood] = {}
+        self._samples: dict[int, list[RowLikelihood]] = {}
+        self.n_observations = table.n_observations
+        if model.joint and (shape := self.function.shape):
+            self.n_observations = shape[0]
+        self.on_evaluation: Callable[[], object] = lambda: None
+        self.evaluations = 0  # of derivatives
+        self.differenced = False  # whether any came from finite differences
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.function, self.table, self.lengths)
+
+    @contextmanager
+    def reporting(self, bar: AbstractContextManager[Callable[[], object]]) -> Iterator[None]:
+        """Advance a progress bar with each pass over the rows."""
+        try:
+            with bar as self.on_evaluation:
+                yield
+        finally:
+            self.on_evaluation = lambda: None
+
+    @property
+    def has_scores(self) -> bool:
+        """Whether the model gives separate contributions, and not only their total."""
+        return not self.model.joint or bool(self.function.shape)
+
+    @property
+    def has_groups(self) -> bool:
+        return self.table.groups is not None
+
+    def need_memory(self, purpose: str) -> None:
+        """Refuse work that needs all the rows in one memory, if they are not."""
+
+    def digests(self) -> Mapping[str, str]:
+        """A fingerprint of each column, by which to tell whether two fits share their data.
+
+        It starts with the number of dimensions. The response comes first.
+        """
+        totals, columns = self.map(lambda part: part.table.checksums), self.table.columns
+        return {
+            name: f"{values.ndim}:{sum(total[name] for total in totals) % 2**64:016x}"
+            for name, values in sorted(columns.items(), key=lambda c: c[0] != self.model.response)
+        }
+
+    def with_layout(self, layout: Layout) -> "RowLikelihood":
+        """The same model and rows in other coordinates."""
+        return RowLikelihood(self.model, layout, self.density, self.table)
+
+    def variant(self, change: Callable[[Density], Jaxpr | None]) -> "RowLikelihood | None":
+        """The rows in memory under a rewritten density, or None if the change does not apply."""
+        density = self.density.variant(change)
+        if density is not None and density not in self._variants:
+            own = RowLikelihood(self.model, self.layout, density, self.table, self.lengths)
+            self._variants[density] = own
+        return None if density is None else self._variants[density]
+
+    def with_groups(self, groups: Any) -> "RowLikelihood":
+        """The same likelihood with cluster labels, given for the rows that the user passed."""
+        return self.on(regroup(self.model, self.table, groups))
+
+    def on(self, table: Table, lengths: Array | None = None) -> "RowLikelihood":
+        """The same model on other rows."""
+        likelihood = RowLikelihood(self.model, self.layout, self.density, table, lengths)
+        likelihood.on_evaluation = self.on_evaluation
+        return likelihood
+
+    def only(self, index: int) -> "RowLikelihood":
+        """The likelihood of one data set."""
+        if self.lengths is None:
+            return self
+        return self.on(self.table.take(np.arange(-self.lengths[index], 0) + self._ends[index]))
+
+    @cached_property
+    def _ends(self) -> Array:
+        return np.cumsum(self.lengths)  # type: ignore[arg-type]
+
+    def take(self, rows: Array) -> Table:
+        """The rows at these sorted positions."""
+        return self.table.take(rows)
+
+    def samples(self, seed: int) -> list["RowLikelihood"]:
+        """Ever larger samples, on which the early work is cheap. Each is spread over all rows."""
+        smallest = max(_SMALLEST_SAMPLE, _ROWS_PER_PARAMETER * self.size)
+        # A sparse design's rows are cheap beside its Hessian, and a sample would miss levels.
+        if (
+            self.model.joint
+            or self.n_rows < 4 * smallest
+            or self.function.is_sparse(self.table.columns)
+        ):
+            return []
+        if seed not in self._samples:
+            sizes = [self.largest_sample // _GROWTH**level for level in range(8)]
+            sizes = [size for size in sizes if size >= 4 * smallest] + [smallest]
+            rng, larger = np.random.default_rng(seed), self
+            self._samples[seed] = []
+            for size in sizes:
+                rows = (np.arange(size) + rng.random(size)) * (larger.n_rows / size)
+                larger = self.on(larger.take(rows.astype(int)))
+                self._samples[seed].insert(0, larger)
+        return self._samples[seed]
+
+    def _spread(self, count: int) -> Array:
+        """The positions of at most so many rows in memory, evenly spaced."""
+        count = min(count, len(self.table))
+        return np.arange(count) * (len(self.table) - 1) // max(count - 1, 1)
+
+    def sketch(self) -> "RowLikelihood":
+        if self.model.joint or self.n_rows < 2 * _SKETCH:
+            return self
+        return self.on(self.table.take(self._spread(_SKETCH)))
+
+    def example_rows(self) -> Mapping[str, Array]:
+        rows = self._spread(
+            min(_SMALLEST_SAMPLE, max(_SKETCH, _EXAMPLE_NUMBERS // self.table.width))
+        )
+        columns = dense_rows(self.table.columns, rows)
+        return {name: values.reshape(len(rows), -1) for name, values in columns.items()}
+
+    def suggested_starts(self) -> Array:
+        layout, points = self.layout, []
+        if self.model.start is not None:
+            columns = {"weights": self.table.row_weights, **self.table.columns}
+            given = call_by_name(self.model.start, columns)
+            for start in [given] if isinstance(given, Mapping) else given:
+                usable = {k: v for k, v in start.items() if np.isfinite(v).all()}
+                points.append(layout.free(layout.entries.read(usable, "The model's start")))
+        return np.reshape(points, (len(points), self.size))
+
+    def coefficients(self) -> Array:
+        return self.function.coefficients
+
+    def has_one_maximum(self, point: Array) -> bool:
+        layout, rows = self.layout, self._spread(shape.ROWS)
+        columns = {name: values[rows] for name, values in self.table.columns.items()}
+        given = point, layout.fixed, layout.logarithmic, columns, len(rows)
+        return shape.has_one_maximum(self.function, *given)
+
+    def formula_error(self, points: Array, sets: Array | None = None) -> Array:
+        if not len(points):
+            return np.zeros(0)
+
+        def total(part: RowLikelihood) -> tuple[Array, Array]:
+            return part.variant(with_nudged_sums).partial_values(points, sets)  # type: ignore[union-attr]
+
+        values, (moved, lost) = self.values(points, sets), np.sum(self.map(total), axis=0)
+        # On the edge of a support a nudge makes a row or two impossible, which loses no digits.
+        edge = (lost > 0) & (lost < self.n_observations / self.n_sets / 4)
+        return np.where(edge | ~np.isfinite(values), 0, np.abs(moved - values))
+
+    def impossible(self, points: Array) -> DataError:
+        return faults.impossible_rows(self, points)
+
+    def not_differentiable(self, point: Array) -> ModelError:
+        return faults.no_derivatives(self, point)
+
+    def map(self, function: Callable[["RowLikelihood"], _T]) -> list[_T]:
+        """Apply a function to each part of the rows that is in one memory, in order."""
+        return [function(self)]
+
+    def total(self, method: str, points: Array, *rest: Array | None) -> Sequence[Array]:
+        """See `Rows.total`."""
+        return self.rows.total(method, points, self.layout.fixed, *rest)
+
+    def partial_values(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
+        """The log-likelihood of the rows where it is finite, and the weight of the other rows."""
+        if not len(points):
+            return np.zeros(0), np.zeros(0)
+        self.on_evaluation()
+        values, impossible = self.total("values", points, sets)
+        return np.where(np.isfinite(values), values, -np.inf), impossible
+
+    def values(self, points: Array, sets: Array | None = None) -> Array:
+        """The log-likelihood at each point."""
+        values, impossible = self.partial_values(points, sets)
+        values[impossible > 0] = -np.inf
+        return values
+
+    def gradients(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
+        """The log-likelihood and its gradient."""
+        value, gradient = self._differentiate("gradients", points, sets)
+        return value, gradient
+
+    def derivatives(
+        self, points: Array, sets: Array | None = None, basis: Array | None = None
+    ) -> Derivatives:
+        """The log-likelihood, gradient and Hessian.
+
+        Differentiating along a basis that nearly whitens the Hessian loses digits in proportion
+        to the design's condition number, where transforming the plain Hessian loses its square.
+        """
+        value, gradient, hessian = self._differentiate("hessians", points, sets, basis)
+        if basis is None:
+            return Derivatives(value, gradient, hessian)
+        hessian = basis.mT @ hessian
+        return Derivatives(value, (gradient[:, None] @ basis)[:, 0], (hessian + hessian.mT) / 2)
+
+    def _differentiate(
+        self, method: str, points: Array, sets: Array | None, *basis: Any
+    ) -> Sequence[Array]:
+        """The sums, with finite differences wherever there is a value but no derivative."""
+        self.on_evaluation()
+        self.evaluations += len(points)
+        value, *slopes = sums = self.total(method, points, sets, *basis)
+        if math.isfinite(sum(part.sum() for part in sums)):
+            return sums
+        lacking = np.any(
+            [np.isnan(part).reshape(len(part), -1).any(axis=1) for part in slopes], axis=0
+        )
+        if np.isnan(value).all() and lacking.all():  # as when JAX has refused every mode
+            value[:] = self.values(points, sets)
+        lacking &= (value > HOPELESS) & (value < np.inf) & ~self.layout.extreme(points).any(axis=1)
+        for k in np.flatnonzero(lacking) if self.size <= differences.MOST_PARAMETERS else ():
+            own = [b if b is None or b.ndim == 2 else b[k] for b in basis]
+            found = self._by_differences(points[k], None if sets is None else sets[k], *own)
+            for part, estimate in zip(slopes, found):
+                part[k] = estimate
+        value[~np.isfinite(value)] = -np.inf
+        return sums
+
+    def _by_differences(self, point: Array, index: int | None, *basis: Any) -> Sequence[Array]:
+        def values(points: Array) -> Array:
+            return self.values(points, None if index is None else np.full(len(points), index))
+
+        self.differenced = True
+        wanted = [np.eye(self.size) if own is None else own for own in basis]
+        return differences.derivatives(values, point, self.layout.logarithmic, *wanted)
+
+    def traced(self, point: Any) -> Any:
+        """The log-likelihood as a JAX function."""
+        self.need_memory("An optimizer that traces the objective, as optax's line searches do,")
+        columns = [typed(self.table.columns[c.name], c.dtype) for c in self.density.columns]
+        weights = self.table.row_weights
+        return xla_programs.total(self.function, point, self.layout.fixed, columns, weights)
+
+    def _units(self) -> tuple[Mapping[str, Any], int]:
+        """The columns and their length, where a joint model has all its data in one row."""
+        if not self.model.joint:
+            return self.table.columns, len(self.table)
+        return {
+            c.name: typed(self.table.columns[c.name], c.dtype)[None] for c in self.density.columns
+        }, 1
+
+    def contributions(self, point: Array) -> Array:
+        """The log-density of each row in memory."""
+        return self.function.values(point[None], self.layout.fixed, *self._units()).ravel()
+
+    def scores(self, point: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
+        """Each row's derivative along the columns of `basis`, block by block."""
+        done = 0
+        for _, slopes in self.function.slopes(point, self.layout.fixed, *self._units(), basis):
+            if not np.isfinite(slopes).all():
+                break
+            scores = slopes.reshape(len(slopes) * slopes.shape[1], basis.shape[1])
+            yield slice(done, done + len(scores)), scores
+            done += len(scores)
+        else:
+            return
+
+        def rows(points: Array) -> Array:
+            return np.array([self.contributions(at)[done:] for at in points])
+
+        moves = differences.moves_for(self.values, point, basis, self.layout.logarithmic)
+        lengths = np.linalg.norm(moves, axis=1) / np.linalg.norm(basis, axis=0)
+        scores = differences.slopes(rows, point, moves).T / lengths
+        yield slice(done, done + len(scores)), scores
