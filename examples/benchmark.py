@@ -2,9 +2,9 @@
 
     python examples/benchmark.py [workload ...] [--scale 0.01]
 
-Every model is written here as a user would write it, and fitted with default settings and, unless
-stated, no start. Peers get a vectorised NumPy likelihood and a start. Times count only once the
-answers agree. Needs iminuit and statsmodels.
+mlefit has default settings and, unless stated, no start. Its models are written as a user would
+write them, or are ready ones where the peer's is ready too. Peers get a vectorised likelihood and
+a start. Times count only once the answers agree. Needs the benchmark extra.
 """
 
 import os
@@ -14,6 +14,7 @@ os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import argparse
+import math
 import subprocess
 import sys
 import time
@@ -22,8 +23,11 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import scipy.optimize
+import scipy.stats
 import statsmodels.api as sm
+import statsmodels.formula.api as smf
 from iminuit import Minuit
 from jax.scipy.special import gammaln
 from statsmodels.base.model import GenericLikelihoodModel
@@ -62,11 +66,43 @@ def with_mlefit(model, data, fit=ml.fit, **options):
     return [join(list(part.values())) for part in parts]
 
 
-def with_iminuit(y):
-    minuit = Minuit(lambda shape, scale: -numpy_weibull(y, shape, scale).sum(), 1.0, 1.0)
+def with_iminuit(y, loglik=lambda *a: numpy_weibull(*a).sum()):
+    minuit = Minuit(lambda shape, scale: -loglik(y, shape, scale), 1.0, 1.0)
     minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, [(1e-9, None)] * 2
     minuit.migrad().hesse()
     return np.array(minuit.values), np.array(minuit.errors)
+
+
+def on_all_cores(term):
+    """A log-likelihood of a shape and a scale, which numba compiles from one row's term."""
+    import numba
+
+    term = numba.njit(fastmath=True)(term)
+
+    @numba.njit(fastmath=True, parallel=True)
+    def loglik(y, shape, scale):
+        total = 0.0
+        for row in numba.prange(len(y)):
+            total += term(y[row], shape, scale)
+        return total
+
+    return loglik
+
+
+def with_scikit_learn(X, y):
+    from sklearn.linear_model import LogisticRegression
+
+    beta = LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-7).fit(X, y).coef_[0]
+    weighted = X / (2 * np.cosh(X @ beta / 2))[:, None]
+    return beta, np.sqrt(np.linalg.inv(weighted.T @ weighted).diagonal())
+
+
+def with_glum(X, y):
+    from glum import GeneralizedLinearRegressor
+
+    found = GeneralizedLinearRegressor(family="poisson", alpha=0, drop_first=True, robust=False)
+    found.fit(X, y, store_covariance_matrix=True)
+    return np.r_[found.intercept_, found.coef_], np.sqrt(found.covariance_matrix_.diagonal())
 
 
 def with_scipy(y):
@@ -102,7 +138,7 @@ def race(title, own, peers, repeats=5, peer_repeats=3):
     for name, peer in peers.items():
         (their_estimates, their_errors), _, seconds = timed(peer, peer_repeats)
         distance = np.max(np.abs(their_estimates - estimates) / errors)
-        mismatch = np.max(np.abs(their_errors / errors - 1))
+        mismatch = 0 if their_errors is None else np.max(np.abs(their_errors / errors - 1))
         agrees = distance < 0.1 and mismatch < 0.05
         print(
             f"  {name}: {seconds:.4f} s, {distance:.1g} errors off, errors differ by {mismatch:.1g}"
@@ -124,12 +160,28 @@ def regression_data(rows, width):
 
 def many_rows(scale):
     y = 3 * np.random.default_rng(0).weibull(1.7, int(1e6 * scale))
+    compiled = on_all_cores(numpy_weibull)
     peers = {
-        "iminuit": lambda _: with_iminuit(y),
+        "iminuit with numba": lambda _: with_iminuit(y, compiled),
         "SciPy BFGS": lambda _: with_scipy(y),
         "statsmodels generic": lambda _: with_statsmodels(GenericWeibull(y), start_params=[1, 1]),
     }
     race(f"Weibull, {len(y):,} rows", lambda _: with_mlefit(weibull, y), peers, repeats=9)
+
+
+def ready_gamma(scale):
+    y = np.random.default_rng(0).gamma(2.5, 4, int(1e6 * scale))
+    varying = on_all_cores(lambda y, shape, scale: (shape - 1) * math.log(y) - y / scale)
+
+    def loglik(y, shape, scale):
+        return varying(y, shape, scale) - len(y) * (math.lgamma(shape) + shape * math.log(scale))
+
+    race(
+        f"Gamma, {len(y):,} rows",
+        lambda _: with_mlefit(ml.distributions.gamma, y),
+        {"iminuit with numba": lambda _: with_iminuit(y, loglik)},
+        repeats=9,
+    )
 
 
 def counts(scale):
@@ -148,10 +200,71 @@ def binary(scale):
     race(
         f"Logit, {len(y):,} x 50",
         lambda _: with_mlefit(logit, {"y": y, "X": X}),
-        {"statsmodels": lambda _: with_statsmodels(sm.Logit(y, X))},
+        {
+            "scikit-learn": lambda _: with_scikit_learn(X, y),
+            "statsmodels": lambda _: with_statsmodels(sm.Logit(y, X)),
+        },
         repeats=3,
         peer_repeats=2,
     )
+
+
+def visits(rows, clinics):
+    rng = np.random.default_rng(0)
+    clinic, age = rng.integers(clinics, size=rows), rng.normal(size=rows)
+    mean = np.exp(1 + 0.2 * age + rng.normal(0, 0.3, clinics)[clinic])
+    data = pd.DataFrame({"age": age, "clinic": pd.Categorical(clinic), "y": rng.poisson(mean)})
+    return data.assign(spread=rng.poisson(mean * rng.gamma(2, 0.5, rows)))
+
+
+def many_levels(scale):
+    data = visits(int(2e5 * scale), max(int(1000 * scale), 2))
+    model = ml.regression(ml.distributions.poisson, mu="age + clinic")
+    race(
+        f"Poisson, {len(data):,} rows and {data.clinic.nunique():,} levels",
+        lambda _: with_mlefit(model, data),
+        {"glum": lambda _: with_glum(data[["age", "clinic"]], data.y)},
+    )
+
+
+def formula(_):
+    data, terms = visits(2000, 6), "clinic + age"
+    race(
+        "Poisson by formula, 2,000 rows",
+        lambda _: with_mlefit(ml.regression(ml.distributions.poisson, mu=terms), data),
+        {"statsmodels": lambda _: with_statsmodels(smf.poisson(f"y ~ {terms}", data))},
+        repeats=15,
+        peer_repeats=15,
+    )
+
+
+def edited_formula(_):
+    data = visits(2000, 6)
+    data = data.assign(**{f"wave{k}": np.sin(k * data.age) for k in range(1, 10)})
+    terms = [" + ".join(["clinic", *data.columns[4 : 5 + k]]) for k in range(9)]
+    family = ml.distributions.negative_binomial
+
+    def peer(call):
+        return with_statsmodels(smf.negativebinomial(f"spread ~ {terms[call]}", data), maxiter=200)
+
+    race(
+        "Negative binomial, 2,000 rows, a new formula each time",
+        lambda call: with_mlefit(ml.regression(family, "spread", mu=terms[call]), data),
+        {"statsmodels": peer},
+        repeats=8,
+        peer_repeats=8,
+    )
+
+
+def extremes(_):
+    y = np.random.default_rng(0).gumbel(30, 8, 80)
+
+    def peer(_):
+        shape, loc, scale = scipy.stats.genextreme.fit(y)
+        return np.array([loc, scale, -shape]), None
+
+    own = lambda _: with_mlefit(ml.distributions.gev, y)
+    race("Extreme values, 80 rows", own, {"SciPy, without errors": peer}, 15, 15)
 
 
 def many_fits(scale):
@@ -208,7 +321,9 @@ def first_fit(scale):
     print(f"First tree fit: {own:.3f} s, {own / bare:.2g}x one compilation of {bare:.3f} s")
 
 
-WORKLOADS = {f.__name__: f for f in (many_rows, counts, binary, many_fits, small, first_fit)}
+EVERYDAY = first_fit, small, extremes, formula, edited_formula
+LARGE = many_rows, ready_gamma, counts, binary, many_levels, many_fits
+WORKLOADS = {workload.__name__: workload for workload in EVERYDAY + LARGE}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

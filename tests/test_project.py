@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {
     "maxima.py": ["--count", "1", "frequency", "three_parameter_weibull"],
-    "benchmark.py": ["many_rows", "many_fits", "small", "--scale", "0.003"],
-    "coverage.py": ["--sets", "10"],
+    "benchmark.py": ["formula", "many_fits", "small", "--scale", "0.003"],
+    "interval_coverage.py": ["--sets", "10"],
     "false_alarms.py": ["gamma", "logit", "--fits", "5"],
     "large_data.py": ["wide", "--scale", "0.01"],
 }

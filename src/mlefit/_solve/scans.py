@@ -13,6 +13,9 @@ _MOST_COORDINATES, _MOST_PLACES = 24, 32
 _ACROSS_A_RANGE = np.log(1 / np.linspace(0.97, 0.03, 24) - 1)  # logits
 _BEYOND_THE_SCALES = np.array([0.7, 1.4, 2.1])  # in logs
 _NEAR_THE_ENDS = np.array([-3.0, 3.0])  # logits
+_LOPSIDED = 0.2  # the gap between the falls one standard error out, each about 0.5
+_FAR_OUT, _FAR_IN_LOGS = 30.0, 5.0  # in standard errors, and at most
+_ADAPTING = 12  # iterations
 _ROUGH = 3  # hills, which show that there are more between the places looked at
 _FIRST_PARTS, _LATER_PARTS = 8, 3  # into which a gap between places is cut
 _WELL_RESOLVED = 6  # places from one hill to the next
@@ -27,14 +30,31 @@ def _two_sided(likelihood: Likelihood) -> Array:
     return ends[layout.owners] & (layout.owners >= 0)
 
 
-def range_ends(likelihood: Likelihood, point: Array) -> Array:
-    """Points near both ends of each bounded range, where the other coordinates have adapted."""
-    coordinates = np.flatnonzero(_two_sided(likelihood))[:_MOST_COORDINATES].repeat(2)
-    held = np.arange(len(point)) == coordinates[:, None]
-    starts = np.where(held, np.resize(_NEAR_THE_ENDS, len(held))[:, None], point)
-    if not len(starts):
-        return starts
-    return ascend(likelihood, starts, None, held, max_iterations=8, tolerance=2.0).points
+def far_ends(likelihood: Likelihood, point: Array, basis: Array | None) -> Array:
+    """Points with one coordinate far out, where the others have adapted.
+
+    They lie near both ends of each bounded range. With the `basis` of a regular maximum, they also
+    lie on the gentle side of each lopsided coordinate, where the profile may rise again.
+    """
+    bounded = np.flatnonzero(_two_sided(likelihood))[:_MOST_COORDINATES]
+    places = [(k, end) for k in bounded for end in _NEAR_THE_ENDS]
+    places += [] if basis is None else _gentle_sides(likelihood, point, basis)
+    if not places:
+        return np.zeros((0, len(point)))
+    coordinates, values = np.transpose(places)[:, :, None]
+    held = np.arange(len(point)) == coordinates
+    starts = np.where(held, values, point)
+    return ascend(likelihood, starts, None, held, max_iterations=_ADAPTING, tolerance=1.0).points
+
+
+def _gentle_sides(likelihood: Likelihood, point: Array, basis: Array) -> list[tuple[int, float]]:
+    own = np.flatnonzero(~_two_sided(likelihood) & ~likelihood.coefficients())[:_MOST_COORDINATES]
+    errors = np.linalg.norm(basis[own], axis=1)
+    moves = basis[own] @ basis.T / errors[:, None]
+    ahead, behind = likelihood.values(np.concatenate([point + moves, point - moves])).reshape(2, -1)
+    longest = np.where(likelihood.layout.logarithmic[own], _FAR_IN_LOGS, np.inf)
+    far = point[own] + np.sign(ahead - behind) * np.minimum(_FAR_OUT * errors, longest)
+    return [(k, end) for k, end, gap in zip(own, far, ahead - behind) if abs(gap) > _LOPSIDED]
 
 
 def hills(likelihood: Likelihood, options: Options, point: Array) -> Array:

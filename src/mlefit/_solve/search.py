@@ -127,7 +127,8 @@ class Search:
         while True:
             if (lookout := self._lookout()) is not None:
                 parts.append(scans.hills(self.likelihood, self.candidates.options, lookout))
-                parts.append(scans.range_ends(self.likelihood, lookout))
+                basis = None if self.leader is None else self.leader.basis[0]
+                parts.append(scans.far_ends(self.likelihood, lookout, basis))
             if not parts:
                 return news
             news |= self.climb(np.concatenate(parts))

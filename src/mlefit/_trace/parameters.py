@@ -16,8 +16,11 @@ from mlefit._model.constraints import Constraint, Interval
 from mlefit._trace.arrays import holding
 from mlefit._trace.fingerprint import fingerprint
 from mlefit._trace.graph import FIXED, FREE, Node, leaf, substitute
+from mlefit._trace.jaxprs import equations
 from mlefit._trace.lowering import lower
 from mlefit._trace.reuse import Frozen, freeze, remembered
+
+_MOST_MULTIPLIED = 21  # coordinates of a matrix, beyond which a graph of its entries is too large
 
 
 def coordinate(index: int) -> Node:
@@ -66,6 +69,10 @@ class Piece:
             ),
         )
 
+    @property
+    def _multiplies_matrices(self) -> bool:
+        return any(e.primitive.name == "dot_general" for e in equations(self._coupled.jaxpr))
+
     def key(self, by_text: bool = False) -> Hashable:
         """Equal only for pieces that compute the same."""
         if self.elementwise:
@@ -87,6 +94,8 @@ class Piece:
         """The parameter as a graph, if it can be one. Its coordinates begin at `first`."""
         shape, free = self.constraint.shape, map(coordinate, count(first))
         if not self.elementwise:
+            if self.size > _MOST_MULTIPLIED and self._multiplies_matrices:
+                return None
             return lower(self._coupled.jaxpr, [holding(free, (self.size,))])[0]
         origin = coordinate(0)
         entry = _inside(*self.constraint.bounds()) if self.size else origin

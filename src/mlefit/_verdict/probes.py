@@ -12,6 +12,7 @@ from mlefit._verdict.noise import UNRESOLVED, rounding, sets_or_first, total_noi
 
 CONVERGED = 1e-3  # the largest remaining step, in standard errors
 _NARROW = 1e-4  # an eigenvalue, below which a straight line says little about a curved ridge
+_LEAST_FALL = 0.1  # of that predicted, without which a crest is still rising or level
 _VAGUE = 2.0  # a standard error on the log scale
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(5)
 
@@ -114,13 +115,16 @@ def sound_directions(
         steep = ~good[at] & (near.mean(axis=0) > 1) & (near.mean(axis=0) < 100)
         far = drops(at[steep], 2 * t[steep]).mean(axis=0)
         good[at[steep]] = np.abs((4 * near[:, steep].mean(axis=0) - far) / 3 - 1) < within[steep]
-    at = np.flatnonzero(good)
+    straight, at = good.copy(), np.flatnonzero(good)
     at = at[~_agree(drops(at, np.ones(len(at))), 0.25)]
     good[at] = _curvature_explains(likelihood, peaks[peak[at]], owners[peak[at]], moves[at])
-    at = at[good[at] & (peaks.strength[peak[at], column[at]] < _NARROW)]
-    good[at] = _crest_falls(
-        likelihood, peaks[peak[at]], owners[peak[at]], moves[at], noise[peak[at]]
-    )
+    # Beside a curved crest a straight line misleads both ways, so there the profile decides.
+    doubted = ~straight
+    doubted[at] = good[at]
+    weakest = peaks.strength.argmin(axis=1)[peak] == column  # the profile would slide along that
+    at = np.flatnonzero(doubted & weakest & (peaks.strength[peak, column] < _NARROW))
+    falls = _crest_drops(likelihood, peaks[peak[at]], owners[peak[at]], moves[at], noise[peak[at]])
+    good[at] = np.where(straight[at], (falls > _LEAST_FALL).all(axis=0), _agree(falls, 0.1))
     sound[peak, column] = good
     return sound
 
@@ -132,19 +136,20 @@ def leading_coordinate(logarithmic: Array, scale: Array, direction: Array) -> in
     return int((np.abs(direction) * eligible if eligible.any() else shares).argmax())
 
 
-def _crest_falls(
+def _crest_drops(
     likelihood: Likelihood, peaks: Peaks, sets: Array, moves: Array, noise: Array
 ) -> Array:
-    """Whether the profile falls on both sides. Beside a curved crest, a level one looks a peak."""
+    """The profile's fall on both sides along each move, over the predicted fall."""
     if not len(moves):
-        return np.zeros(0, dtype=bool)
+        return np.zeros((2, 0))
     logarithmic, held = likelihood.layout.logarithmic, np.asarray(~peaks.basis.any(axis=2))
     for own, scale, move in zip(held, peaks.scale, moves):
         own[leading_coordinate(logarithmic, scale, move)] = True
-    t = np.clip(np.sqrt(2000 * noise), 0.1, 1)
+    near = 0.1 / np.maximum(np.abs(moves * logarithmic).max(axis=1), 1)
+    t = np.minimum(np.maximum(near, np.sqrt(2000 * noise)), 1)
     starts = np.concatenate([peaks.points + side * t[:, None] * moves for side in (1, -1)])
     ends = ascend(likelihood, starts, np.tile(sets, 2), np.tile(held, (2, 1)), max_iterations=50)
-    return ((peaks.value - ends.value.reshape(2, -1)) > 0.1 * t**2 / 2 - 4 * noise).all(axis=0)
+    return (peaks.value - ends.value.reshape(2, -1) + 4 * noise) / (t**2 / 2)
 
 
 def _curvature_explains(likelihood: Likelihood, peaks: Peaks, sets: Array, moves: Array) -> Array:

@@ -81,7 +81,8 @@ class Survey:
             for k, (finding, pair) in enumerate(zip(found, self.sides))
             if finding.kind in (NOT_IDENTIFIED, NOT_SMOOTH) and not all(s.straight for s in pair)
         ]
-        if loose and len(self.pivots) > 1 and self._escapes_from_origin():
+        running = bool(trails) or any(finding.kind == NO_MAXIMUM for finding in found)
+        if loose and (running or (len(self.pivots) > 1 and self._escapes_from_origin())):
             for k in loose:
                 found[k] = Finding(NO_MAXIMUM, found[k].entries)
         return found + [self._trail_end(trail) for trail in trails]
