@@ -15,7 +15,7 @@ from mlefit._model.matrices import correlation_matrix, covariance_matrix
 from mlefit._model.model import Model, joint_model, model
 from mlefit._model.vectors import ordered, simplex
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Constraint",
