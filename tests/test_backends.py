@@ -134,6 +134,40 @@ def test_generated_densities(seed):
     assert_back_ends_agree(model, {"y": g.normal(size=ROWS), "X": g.normal(size=(ROWS, 3))})
 
 
+def _padded(cuts):
+    return jnp.concatenate([jnp.array([-jnp.inf]), cuts, jnp.array([jnp.inf])])
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda X, b: (X > 0) @ b,
+        lambda X, b: jnp.array([1, -1, 2]) @ b + jnp.dot(jnp.arange(3), b) * X[0],
+        lambda X, b: jnp.repeat(b, jnp.array([2, 1, 0]), total_repeat_length=3) @ X,
+        lambda X, b: (jnp.eye(3).at[np.tril_indices(3, -1)].set(b) @ X).prod(),
+        lambda X, b: special.ndtri(special.ndtr(X @ b) / 2) + special.erfcx(b[0]),
+        lambda X, b: (
+            jax.lax.scan(lambda c, x: (c * b[0] + x, jnp.sin(c)), b[1], X, reverse=True)[1] @ b
+        ),
+        lambda X, b: stats.t.logpdf(X[0], 3 + b[0] ** 2, b[1]),
+        lambda X, b: jnp.sum((jnp.linspace(0, 1, 700) * X[0] - b[0]) ** 2) / 700,
+    ],
+    ids=["mask", "contrast", "repeat", "triangle", "probit", "loop", "t", "long sum"],
+)
+def test_array_idioms(mean):
+    model = ml.model(b=ml.real(3))(lambda y, X, b: mean(X, b) * (y + 1))
+    assert_back_ends_agree(model, {"y": rng(0).normal(size=20), "X": rng(1).normal(size=(20, 3))})
+
+
+def test_infinite_cut_points_in_many_data_sets():
+    @ml.model(cuts=ml.ordered(8))
+    def model(k, cuts):
+        return jnp.log(special.expit(_padded(cuts)[k + 1]) - special.expit(_padded(cuts)[k]))
+
+    fits = ml.fit_many(model, {"k": np.tile(np.arange(9), (3, 4))})
+    np.testing.assert_allclose(fits.loglik, 36 * np.log(1 / 9))
+
+
 def test_what_a_graph_lacks_goes_to_xla():
     @ml.model(m=ml.real())
     def model(y, m):

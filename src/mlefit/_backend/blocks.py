@@ -121,7 +121,7 @@ class Gathered:
         tiles = slice(places[0], places[-1] + 1) if adjacent else places
         self.block, self.tiles, self.unit = block, tiles, block.unit
         self.weights = None if block.weights is None else block.weights[tiles]
-        chosen = {design: Dense(design.columns[tiles]) for design in block.designs}  # type: ignore[union-attr]
+        chosen = {design: design.take(tiles) for design in block.designs}  # type: ignore[union-attr]
         self.designs: list[Design] = [chosen[design] for design in block.designs]
 
     def data(self, nodes: tuple[Node, ...]) -> list[Array]:

@@ -60,6 +60,23 @@ class Dense:
         """Each row times coefficients of its own."""
         return np.vecdot(self.columns.T, coefficients)
 
+    def take(self, tiles: Array | slice) -> "Dense":
+        """Some matrices of a stack."""
+        return Dense(self.columns[tiles])
+
+
+class Dummies(Dense):
+    """A stack of indicator matrices, by which an infinite coefficient spoils no other row."""
+
+    def __init__(self, columns: Array, codes: Array) -> None:
+        self.columns, self.codes = columns, codes
+
+    def take(self, tiles: Array | slice) -> Dense:
+        return Dummies(self.columns[tiles], self.codes[tiles])
+
+    def times(self, coefficients: Array) -> Array:
+        return np.take_along_axis(coefficients, self.codes, axis=1)
+
 
 class Sparse:
     """One matrix for all points, as (rows, columns)."""
@@ -101,7 +118,7 @@ def dummies(codes: Array, levels: int) -> Design:
     """The matrix with a 1 in each row's column. Codes are clamped to the range, as JAX does."""
     codes = codes.clip(0, levels - 1)
     if codes.ndim > 1:
-        return Dense(1.0 * (codes[:, None] == np.arange(levels)[:, None]))
+        return Dummies(1.0 * (codes[:, None] == np.arange(levels)[:, None]), codes)
     from scipy.sparse import csr_array  # slow to import
 
     starts = np.arange(len(codes) + 1)

@@ -3,7 +3,8 @@
 It cannot if it is concave. Nor can it if, however the rows are weighted, a point with no slope is
 always the highest: that holds for the normal and the Weibull, which are concave only in other
 coordinates. Any exception needs just one more row than there are variables. So small sets of rows
-are weighted to have no slope at one setting of the variables, and tried at all the others.
+are weighted to have no slope at one setting of the variables, and tried at all the others. A
+predictor moves by another amount in each row, as it would with a covariate.
 """
 
 from collections.abc import Mapping
@@ -16,9 +17,10 @@ from mlefit._backend.function import RowFunction
 from mlefit._backend.passes import Runner, variables_at
 from mlefit._base import Array
 from mlefit._data.sparse import Matrix
-from mlefit._trace.graph import DATA, Node, Unsupported, ancestry
+from mlefit._trace.graph import DATA, Node, Unsupported, ancestry, name_of
 
-ROWS = 32
+_ROWS, _EXTREME_ROWS = 24, 4  # spread over the data, and at each end of each column
+_MOST_COLUMNS = 6
 
 # The settings' distances from the maximum, in one row's standard errors.
 _NEAR, _FAR = np.geomspace(0.1, 1.2, 14), np.geomspace(2, 500, 12)
@@ -31,18 +33,37 @@ _ROUNDING = 1e-8
 
 
 @lru_cache(maxsize=64)
-def _draws(variables: int, rows: int) -> tuple[Array, Array]:
-    """Offsets for the settings, and for each trial a near setting and some rows."""
+def _draws(variables: int, rows: int) -> tuple[Array, Array, Array]:
+    """Offsets for the settings, for each trial a near setting and some rows, and a covariate."""
     random, sizes = np.random.default_rng(0), np.r_[_NEAR, _FAR]
     count = _WEIGHTINGS << min(variables, _MOST_VARIABLES)  # one in 2^k has positive weights
     chosen = random.integers(rows, size=(count, variables + 1))
     trials = np.c_[np.arange(count) % len(_NEAR), chosen]
-    return random.normal(size=(variables, len(sizes))) * sizes, trials
+    offsets = random.normal(size=(variables, len(sizes))) * sizes
+    return offsets, trials, random.uniform(0.3, 1.2, rows) * random.choice([-1, 1], rows)
 
 
 @lru_cache(maxsize=256)
 def _data_in(kernel: Node) -> tuple[Node, ...]:
     return tuple(node for node in ancestry([kernel]) if node.op == "leaf" and node.reads == DATA)
+
+
+def kernel_data(density: RowFunction, columns: Mapping[str, Matrix]) -> list[Array]:
+    """The columns that the kernel reads for itself, and not through a predictor."""
+    leaves = () if density.split is None else _data_in(density.split.results[0])
+    found = [(columns[name], k) for _, name, k in map(name_of, leaves[:_MOST_COLUMNS])]
+    return [v.reshape(len(v), -1)[:, k] for v, k in found if isinstance(v, np.ndarray)]
+
+
+def _telling_rows(density: RowFunction, columns: Mapping[str, Matrix], count: int) -> Array:
+    """Rows from all over, and those of a rare kind, which can make a maximum of their own."""
+    if count <= _ROWS + 2 * _EXTREME_ROWS:
+        return np.arange(count)
+    parts = [np.arange(_ROWS) * (count - 1) // (_ROWS - 1)]
+    for values in kernel_data(density, columns):
+        order = values.argpartition((_EXTREME_ROWS, count - _EXTREME_ROWS))
+        parts += [order[:_EXTREME_ROWS], order[-_EXTREME_ROWS:]]
+    return np.concatenate(parts)
 
 
 def has_one_maximum(
@@ -53,7 +74,7 @@ def has_one_maximum(
     columns: Mapping[str, Matrix],
     count: int,
 ) -> bool:
-    """The test, on `count` rows, at settings around a maximum. False where it cannot be made."""
+    """The test, at settings around a maximum. False where it cannot be made."""
     split = density.split
     if split is None or (places := density.chain.places) is None:
         return False
@@ -61,6 +82,8 @@ def has_one_maximum(
         value_runner, slope_runner = density.value_runner, density.slope_runner
     except Unsupported:
         return False
+    rows = _telling_rows(density, columns, count)
+    count, columns = len(rows), {name: columns[name][rows] for name in density.read_columns}
     block = Block(split.predictors, columns, (count,))
     singles, moving = len(split.singles), len(split.singles) + len(split.predictors)
     here = variables_at(split, block, density.chain.slots(point[None], fixed))
@@ -72,7 +95,7 @@ def has_one_maximum(
             target[:] = result
         return results
 
-    offsets, trials = _draws(moving, count)
+    offsets, trials, covariate = _draws(moving, count)
     slopes = evaluate(slope_runner, here[:moving])[:, 0]
     errors = np.sqrt(count / np.vecdot(slopes, slopes))
     is_log = np.zeros(split.moving + 1, dtype=bool)
@@ -102,6 +125,10 @@ def has_one_maximum(
         rise = np.einsum("vs,vsr->sr", others - settings, slopes)
         if not _lies_below(evaluate(value_runner, others[:, :, None])[0], values, rise):
             return False
+        rates = np.stack([np.ones(count), covariate])[:, None]
+        own = np.stack([np.broadcast_to(values, (1, count)) for values in here[:moving]])
+        tilted = own + (settings - centres)[:, :, None] * rates
+        values, slopes = evaluate(value_runner, tilted)[0], evaluate(slope_runner, tilted) * rates
     return _level_points_are_highest(values, slopes.transpose(1, 2, 0) * errors, trials)
 
 

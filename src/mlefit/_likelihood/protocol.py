@@ -65,6 +65,9 @@ class Likelihood(Landscape, Protocol):
     def has_one_maximum(self, point: Array) -> bool:
         """Whether the density's form rules out a maximum other than the one at this point."""
 
+    def score_spread(self, point: Array, basis: Array) -> Array:
+        """The scores' sum of squares along a maximum's basis: the identity, if the model fits."""
+
     def impossible(self, points: Array) -> DataError:
         """The error for data that none of the points, the most promising first, could explain."""
 

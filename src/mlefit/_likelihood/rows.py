@@ -187,10 +187,22 @@ class RowLikelihood:
         return self.function.coefficients
 
     def has_one_maximum(self, point: Array) -> bool:
-        layout, rows = self.layout, self._spread(shape.ROWS)
-        columns = {name: values[rows] for name, values in self.table.columns.items()}
-        given = point, layout.fixed, layout.logarithmic, columns, len(rows)
-        return shape.has_one_maximum(self.function, *given)
+        given = point, self.layout.fixed, self.layout.logarithmic, self.table.columns
+        return shape.has_one_maximum(self.function, *given, len(self.table))
+
+    def extreme_sets(self) -> Array:
+        """The data sets that hold the least or the greatest of something that the kernel reads."""
+        columns = shape.kernel_data(self.function, self.table.columns)
+        rows = [end for values in columns for end in (values.argmin(), values.argmax())]
+        return np.searchsorted(self._ends, rows, side="right")
+
+    def score_spread(self, point: Array, basis: Array) -> Array:
+        def total(part: RowLikelihood) -> Array:
+            weights, blocks = part.table.weights, part.scores(point, basis)
+            squares = [(s.T if weights is None else s.T * weights[at]) @ s for at, s in blocks]
+            return np.sum(squares, axis=0)
+
+        return np.sum(self.map(total), axis=0) if self.has_scores else np.eye(self.size)
 
     def formula_error(self, points: Array, sets: Array | None = None) -> Array:
         if not len(points):

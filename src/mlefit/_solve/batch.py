@@ -124,8 +124,8 @@ def solve_all(
 ) -> Solutions:
     """Solve each data set as it would be solved alone.
 
-    If a few of them show that the model can have only one maximum, any climb reaches it, and
-    so the rest all climb together from one start.
+    If a few of them, the most extreme included, show that the model can have only one maximum,
+    any climb reaches it, and so the rest all climb together from one start.
     """
     solutions = Solutions.empty(likelihood.n_sets, likelihood.size)
     job = (
@@ -134,15 +134,17 @@ def solve_all(
         else nothing_to_fit
     )
     order = np.random.default_rng(seed).permutation(likelihood.n_sets)
-    pilots, rest = order[:_PILOTS], np.sort(order[_PILOTS:])
+    pilots = np.union1d(order[:_PILOTS], likelihood.extreme_sets()).astype(int)
+    rest = np.setdiff1d(order, pilots)
     with suiting_threads(likelihood):
         solutions.solve(likelihood, pilots, job, advance)
-        plain = [
-            k for k in pilots.tolist() if k not in solutions.special and k not in solutions.errors
-        ]
-        unimodal = (likelihood.only(k).has_one_maximum(solutions.points[k]) for k in plain)
-        if len(rest) and likelihood.size and len(plain) >= _FEWEST_PILOTS and all(unimodal):
-            solutions.climb(likelihood, rest, np.median(solutions.points[plain], axis=0), advance)
+        fitted = [k for k in pilots.tolist() if k not in solutions.errors]
+        plain = [k for k in fitted if not solutions[k].findings]
+        shared = len(rest) and likelihood.size and len(plain) >= _FEWEST_PILOTS
+        start = np.median(solutions.points[plain], axis=0) if shared else hint
+        tops = ((k, solutions.points[k] if k in plain else start) for k in fitted)
+        if shared and all(likelihood.only(k).has_one_maximum(top) for k, top in tops):
+            solutions.climb(likelihood, rest, start, advance)
         else:
             solutions.solve(likelihood, rest, job, advance)
     return solutions

@@ -14,6 +14,7 @@ _PLAIN = np.array([0.0, 0.01, 0.1, 0.3, 0.5, 1, 2, 5, 20, -0.01, -0.1, -0.3, -1,
 _PLAIN_LOGS = np.array([-3.0, -1, 1, 2, 5])
 _QUANTILES = np.array([0, 0.03, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 0.97, 1])
 _BEYOND = np.array([[0.05], [1.0]])  # standard deviations outside the data
+_ACROSS = 32  # places in a column
 _MOST_COLUMNS, _MOST_OPTIONS = 6, 100
 
 
@@ -21,11 +22,13 @@ def _finite(values: Array) -> Array:
     return np.where(np.isfinite(values), values, 0.0)
 
 
-def _magnitudes(columns: Mapping[str, Array]) -> tuple[Array, Array]:
-    """Locations and positive scales that a parameter of these data might have."""
+def _sorted_columns(columns: Mapping[str, Array]) -> Array:
     narrow = sorted(columns.values(), key=lambda values: values.shape[1])
-    data = np.concatenate([values[:, :3].T for values in narrow])[:_MOST_COLUMNS]
-    data = np.sort(_finite(data))
+    return np.sort(_finite(np.concatenate([values[:, :3].T for values in narrow])[:_MOST_COLUMNS]))
+
+
+def _magnitudes(data: Array) -> tuple[Array, Array]:
+    """Locations and positive scales that a parameter of these data might have."""
     quantiles = data.T[np.rint(_QUANTILES * (data.shape[1] - 1)).astype(int)]
     mean = data.sum(axis=1) / data.shape[1]
     centred = data - mean[:, None]
@@ -43,7 +46,9 @@ class Options:
 
     def __init__(self, layout: Layout, columns: Mapping[str, Array], rng: np.random.Generator):
         self.layout, self.columns, self.rng = layout, columns, rng
-        self.locations, self.scales = _magnitudes(columns)
+        data = _sorted_columns(columns)
+        self.locations, self.scales = _magnitudes(data)
+        self._spans = data[:, np.arange(_ACROSS) * (data.shape[1] - 1) // (_ACROSS - 1)]
         self._pools: dict[object, Array] = {}
         self._vectors: dict[str, Array] = {}
 
@@ -62,6 +67,14 @@ class Options:
             pool = np.concatenate(self._parts(kind))
             self._pools[kind] = pool[np.isfinite(pool)]
         return self._pools[kind]
+
+    def across(self, piece: Piece, coordinate: float) -> Array:
+        """Places all over each column among whose values a coordinate's own lies."""
+        places = self._spans
+        if piece.elementwise and np.isfinite(bounds := piece.constraint.bounds()).any():
+            places = to_free(places, *bounds)
+        places = places[(places < coordinate).any(axis=1) & (places > coordinate).any(axis=1)]
+        return places[np.isfinite(places)]
 
     def _parts(self, kind: object) -> list[Array]:
         if kind == "coupled":

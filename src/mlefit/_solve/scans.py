@@ -15,6 +15,7 @@ _BEYOND_THE_SCALES = np.array([0.7, 1.4, 2.1])  # in logs
 _NEAR_THE_ENDS = np.array([-3.0, 3.0])  # logits
 _LOPSIDED = 0.2  # the gap between the falls one standard error out, each about 0.5
 _FAR_OUT, _FAR_IN_LOGS = 30.0, 5.0  # in standard errors, and at most
+_VAGUE, _SHRUNK = 0.2, 3.5  # a standard error and a step, in logs
 _ADAPTING = 12  # iterations
 _ROUGH = 3  # hills, which show that there are more between the places looked at
 _FIRST_PARTS, _LATER_PARTS = 8, 3  # into which a gap between places is cut
@@ -39,6 +40,31 @@ def far_ends(likelihood: Likelihood, point: Array, basis: Array | None) -> Array
     bounded = np.flatnonzero(_two_sided(likelihood))[:_MOST_COORDINATES]
     places = [(k, end) for k in bounded for end in _NEAR_THE_ENDS]
     places += [] if basis is None else _gentle_sides(likelihood, point, basis)
+    return _adapted(likelihood, point, places)
+
+
+def far_sides(likelihood: Likelihood, point: Array, basis: Array) -> Array:
+    """Like `far_ends`, on both sides of every other coordinate, the coefficients last."""
+    order = np.argsort(likelihood.coefficients(), kind="stable")
+    own = order[~_two_sided(likelihood)[order]][:_MOST_COORDINATES]
+    reaches = zip(own, _reaches(likelihood, basis)[own])
+    places = [(k, point[k] + side * reach) for k, reach in reaches for side in (-1, 1)]
+    return _adapted(likelihood, point, places)
+
+
+def narrowed(likelihood: Likelihood, point: Array, basis: Array) -> Array:
+    """Copies of a maximum with one vague scale shrunk, from which finer features can be seen."""
+    scales = likelihood.layout.logarithmic & ~_two_sided(likelihood)
+    vague = np.flatnonzero(scales & (np.linalg.norm(basis, axis=1) > _VAGUE))[:_MOST_HILLS]
+    return point - _SHRUNK * np.eye(len(point))[vague]
+
+
+def _reaches(likelihood: Likelihood, basis: Array) -> Array:
+    longest = np.where(likelihood.layout.logarithmic, _FAR_IN_LOGS, np.inf)
+    return np.minimum(_FAR_OUT * np.linalg.norm(basis, axis=1), longest)
+
+
+def _adapted(likelihood: Likelihood, point: Array, places: list[tuple[int, float]]) -> Array:
     if not places:
         return np.zeros((0, len(point)))
     coordinates, values = np.transpose(places)[:, :, None]
@@ -49,11 +75,9 @@ def far_ends(likelihood: Likelihood, point: Array, basis: Array | None) -> Array
 
 def _gentle_sides(likelihood: Likelihood, point: Array, basis: Array) -> list[tuple[int, float]]:
     own = np.flatnonzero(~_two_sided(likelihood) & ~likelihood.coefficients())[:_MOST_COORDINATES]
-    errors = np.linalg.norm(basis[own], axis=1)
-    moves = basis[own] @ basis.T / errors[:, None]
+    moves = basis[own] @ basis.T / np.linalg.norm(basis[own], axis=1)[:, None]
     ahead, behind = likelihood.values(np.concatenate([point + moves, point - moves])).reshape(2, -1)
-    longest = np.where(likelihood.layout.logarithmic[own], _FAR_IN_LOGS, np.inf)
-    far = point[own] + np.sign(ahead - behind) * np.minimum(_FAR_OUT * errors, longest)
+    far = point[own] + np.sign(ahead - behind) * _reaches(likelihood, basis)[own]
     return [(k, end) for k, end, gap in zip(own, far, ahead - behind) if abs(gap) > _LOPSIDED]
 
 
@@ -115,7 +139,9 @@ def _grids(likelihood: Likelihood, options: Options, point: Array) -> dict[int, 
             places = [places[0][::2], _ACROSS_A_RANGE]
         elif piece.elementwise and layout.logarithmic[own[0]]:
             places.append(pool[-1] + _BEYOND_THE_SCALES)
-        grids |= {k: np.unique(np.concatenate([*places, point[k, None]])) for k in own.tolist()}
+        for k in own.tolist():
+            across = options.across(piece, point[k])
+            grids[k] = np.unique(np.concatenate([*places, across, point[k, None]]))
     return grids
 
 

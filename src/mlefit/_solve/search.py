@@ -20,8 +20,9 @@ _NEAR_THE_BEST, _TOP_SHARE = 5.0, 0.25  # in log-likelihood, or of its lead on t
 _WORTH_FINISHING = 1.0  # below the highest regular maximum
 _LAST_STEPS = 6
 _FIRST_WAVE, _WAVE, _MOST_WAVES = 5, 24, 12
-_ENOUGH_HITS = 3
+_ENOUGH_HITS, _LOOKOUTS = 3, 4
 _RUGGED = 4  # maxima, among which one wave without news is no longer enough
+_MISFIT = 3.0  # the ratio between the scores' variance and the information, either way
 _WORK = 2e6  # rows times parameters, beyond which waves are smaller
 
 
@@ -103,7 +104,7 @@ class Search:
             wanted = 2 * np.count_nonzero(~likelihood.coefficients()) - 1
             count = min(max(_FIRST_WAVE, int(wanted), len(self.candidates.suggested)), _WAVE)
         self._look_around(np.array([s for s in starts if s.tobytes() not in self._tried][:count]))
-        if size > LARGE_MODEL or self.is_unanimous():
+        if size > LARGE_MODEL or (self.is_unanimous() and self._explains_the_data()):
             return
         count = int(np.clip(_WAVE * _WORK / (likelihood.n_rows * size), 6, _WAVE))
         quiet = 0
@@ -118,8 +119,22 @@ class Search:
             hits = sum(abs(height - self.best) < SAME_HEIGHT for height in self.heights)
             rugged = len(self.maxima) >= _RUGGED
             if quiet > rugged * (1 if hits >= _ENOUGH_HITS else 2) + (0 < hits < _ENOUGH_HITS):
-                return
+                if not self._tops_the_leader():
+                    return
+                quiet = 0
         self.exhausted = quiet < 2 and hits < _ENOUGH_HITS
+
+    def _tops_the_leader(self) -> bool:
+        """Whether a higher maximum lies far out on its profiles, or is seen from elsewhere."""
+        if (leader := self.leader) is None:
+            return False
+        point, basis = leader.points[0], leader.basis[0]
+        rivals = (m for m in self.maxima[1:_LOOKOUTS] if m.value[0] > self.best - _NEAR_THE_BEST)
+        lookouts = [*(m.points[0] for m in rivals), *scans.narrowed(self.likelihood, point, basis)]
+        starts = [scans.hills(self.likelihood, self.candidates.options, at) for at in lookouts]
+        starts.append(scans.far_sides(self.likelihood, point, basis))
+        self.climb(np.concatenate(starts))
+        return self.leader is not leader
 
     def _look_around(self, starts: Array) -> bool:
         """Climb from some starts, and from what can be seen from each new leader."""
@@ -144,6 +159,14 @@ class Search:
             return None
         self._scanned = peaks.value[k]
         return peaks.points[k]
+
+    def _explains_the_data(self) -> bool:
+        """Gan and Jiang's test: at a false maximum the scores seldom vary as the curvature says."""
+        if self.leader is None:
+            return True
+        spread = self.likelihood.score_spread(self.leader.points[0], self.leader.basis[0])
+        ratios = np.linalg.eigvalsh(np.nan_to_num(spread))
+        return bool(ratios[0] > 1 / _MISFIT and ratios[-1] < _MISFIT)
 
     def is_unanimous(self) -> bool:
         """Whether all climbs ended at one height, and if that is a maximum's, at one place."""

@@ -321,12 +321,14 @@ def scatter(op: str | None, array: Array, indexes: Array, updates: Array, params
         numbers.operand_batching_dims,
         numbers.scatter_indices_batching_dims,
     )
-    settings = {"dimension_numbers": reading, "slice_sizes": sizes, "mode": _MODES.CLIP}
+    mode = _MODES.CLIP if params["mode"] == _MODES.CLIP else _MODES.FILL_OR_DROP
+    settings = {"dimension_numbers": reading, "slice_sizes": sizes, "mode": mode, "fill_value": -1}
     places = np.arange(array.size).reshape(array.shape)
     result = as_nodes(array).flatten()
-    targets = gather(places, indexes, settings, updates.shape, linear=False)
-    for place, update in zip(targets.flat, as_nodes(updates).flat):
-        result[place] = apply(op, result[place], update) if op else update
+    targets = as_nodes(gather(places, indexes, settings, updates.shape, linear=False))
+    for target, update in zip(targets.flat, as_nodes(updates).flat):
+        if (place := target.detail) >= 0:
+            result[place] = apply(op, result[place], update) if op else update
     return result.reshape(array.shape)
 
 

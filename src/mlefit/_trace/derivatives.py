@@ -57,7 +57,7 @@ def scalar_rule(equation: Equation) -> Any:
         return lambda x: x
     if name in _COMPOSED:
         return _COMPOSED[name]
-    detail = None
+    detail, given = None, equation.invars[0].aval.dtype if equation.invars else result
     if name == "convert_element_type":
         name, detail = "convert", result.kind
     elif name in ("integer_pow", "square"):
@@ -66,8 +66,10 @@ def scalar_rule(equation: Equation) -> Any:
         name = "round_even" if params["rounding_method"] else "round_away"
     elif name == "div" and result.kind == "i":
         name = "quotient"
-    elif name == "bitcast_convert_type" and result.name == "int64":
-        name = "bits"
+    elif name == "bitcast_convert_type" and {result.name, given.name} == {"int64", "float64"}:
+        name = "bits" if result.kind == "i" else "from_bits"
+    elif name.startswith("shift_") and result.name != "int64":  # a graph's integers do not wrap
+        return None
     elif name == "stop_gradient":
         return lambda x: apply("stop", x) if x.kind == "f" else x
     name = "add" if name == "add_any" else name
@@ -93,11 +95,19 @@ def _multiply_add(a: Node, b: Node, c: Node) -> Node:
     return apply("add", apply("mul", a, b), c)
 
 
+def _sinpi(x: Node) -> Node:
+    whole = apply("round_even", x)
+    sine = apply("sin", apply("mul", constant(math.pi), apply("sub", x, whole)))
+    even = apply("eq", apply("rem", whole, constant(2.0)), ZERO)
+    return apply("where", even, sine, apply("neg", sine))
+
+
 _COMPOSED: dict[str, Callable[..., Node]] = {
     "select_n": _select,
     "clamp": lambda low, x, high: apply("min", apply("max", x, low), high),
     "pow": lambda x, power: apply("pow", x, apply("convert", power, detail=x.kind)),
     "polynomial": _polynomial,
+    "sinpi": _sinpi,
     "fmuladd": _multiply_add,
     "log2": lambda x: apply("div", apply("log", x), constant(math.log(2))),
     "one_minus_square": lambda x: apply("mul", apply("add", ONE, x), apply("sub", ONE, x)),

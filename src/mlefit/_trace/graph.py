@@ -19,6 +19,7 @@ from mlefit._trace.operations import OPERATIONS, dtype_of
 FREE, FIXED, DATA, QUADRATURE, TANGENT = 1, 2, 4, 8, 16
 POINT = FREE | FIXED
 
+_ARITHMETIC = {"add", "plus", "sub", "mul", "div"}
 _COMMUTATIVE = {"add", "plus", "mul", "and", "or", "eq", "ne"}
 
 
@@ -87,6 +88,8 @@ def apply(op: str, *operands: Node, detail: Any = None) -> Node:
     if op not in OPERATIONS:  # `stop` and `rule`, which only differentiation reads
         return make(op, operands, None, "f") if operands[0].reads & FREE else operands[0]
     operation = OPERATIONS[op]
+    if op in _ARITHMETIC and operands[0].kind != operands[1].kind:
+        raise Unsupported(f"{op} of mixed types")
     if all(operand.op == "constant" for operand in operands):
         values = [dtype_of(operand.kind)(operand.detail) for operand in operands]
         with np.errstate(all="ignore"):

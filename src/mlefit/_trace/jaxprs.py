@@ -142,6 +142,13 @@ def source(equation: Equation) -> str:
     return source_info_util.summarize(equation.source_info)
 
 
+def is_within_jax(equation: Equation) -> bool:
+    """Whether an update by index is a step of a JAX function, which may drop some on purpose."""
+    files = [frame.file_name for frame in equation.source_info.traceback.frames]
+    update = next((k for k, name in enumerate(files[:-1]) if name.endswith("array_methods.py")), -1)
+    return update >= 0 and files[update + 1].startswith(_LIBRARIES[0])
+
+
 def describe(equation: Equation) -> str:
     """An operation and the user's line that made it, for a message."""
     return f"`{equation.params.get('name') or equation.primitive.name}` at {source(equation)}"

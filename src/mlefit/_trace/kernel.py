@@ -133,8 +133,19 @@ class _Totaller:
 
     def total(self, node: Node) -> Node:
         if node not in self.found:
-            self.found[node] = ZERO if node is ZERO else self._total(node)
+            for part in ancestry([node], self._parts):  # a sum can be too long to recurse down
+                if part not in self.found:
+                    self.found[part] = ZERO if part is ZERO else self._total(part)
         return self.found[node]
+
+    def _parts(self, node: Node) -> Sequence[Node]:
+        """The nodes whose totals make up this one's."""
+        if node in self.found:
+            return ()
+        shared, rest = self._factored(node)
+        if shared:
+            return () if rest is node else (rest,)
+        return node.operands if node.op == "plus" and node not in self.needed else ()
 
     def _factored(self, node: Node, whole: bool = False) -> tuple[list[Node], Node]:
         """The factors that all rows share, and the rest."""

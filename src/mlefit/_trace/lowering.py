@@ -30,12 +30,13 @@ from mlefit._trace.graph import (
     substitute,
 )
 from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr
-from mlefit._trace.operations import OPERATIONS, dtype_of
+from mlefit._trace.operations import OPERATIONS, WHOLE_FUNCTIONS, dtype_of
 
 Value = Array | None
 
 _ORDER = 2  # of the derivatives that a graph must be able to give
 _MOST_NODES = 30_000
+_LONGEST_LOOP = 32
 _WORTH_REMEMBERING = 8  # operations in a call
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
 _CUMULATIVE = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
@@ -121,6 +122,8 @@ class _Lowering:
         if not held or any(operand is None for operand in operands):
             return self._only_check(equation, depth)
         try:
+            if name == "scan":
+                return self._unrolled(equation, operands, depth)  # type: ignore[arg-type]
             return self._primitive(equation, operands)  # type: ignore[arg-type]
         except Unsupported:
             return self._only_check(equation, depth)
@@ -129,6 +132,26 @@ class _Lowering:
         for body in jaxprs.called_by(equation):
             self.run(body, [], depth)
         return []
+
+    def _unrolled(self, equation: Equation, operands: list[Array], depth: int) -> list[Array]:
+        """A short loop, step by step. What is scanned or stacked has an axis more outside it."""
+        body, length = equation.params["jaxpr"], equation.params["length"]
+        if not 0 < length <= _LONGEST_LOOP:
+            raise Unsupported("a long loop")
+        whole = sum(a.ndim == inside.ndim for a, inside in zip(operands, body.in_avals))
+        carried = sum(v.aval.ndim == a.ndim for v, a in zip(equation.outvars, body.out_avals))
+        fixed, carry = operands[: whole - carried], operands[whole - carried : whole]
+        steps: dict[int, list[Array]] = {}
+        for k in range(length)[:: -1 if equation.params["reverse"] else 1]:
+            given = [*fixed, *carry, *(scanned[k, ...] for scanned in operands[whole:])]
+            try:
+                results: Any = self.run(body, given, depth)
+            except OutOfRange:  # as for a neighbour that the last step reads and does not use
+                raise Unsupported("an index out of range") from None
+            if any(result is None for result in results):
+                raise Unsupported("a loop")
+            carry, steps[k] = results[:carried], list(map(as_nodes, results[carried:]))
+        return [*carry, *map(np.stack, zip(*(steps[k] for k in range(length))))]
 
     def _call(self, traced: Jaxpr, operands: list[Value], depth: int) -> list[Value]:
         name = jaxprs.library_name(traced)
@@ -202,7 +225,7 @@ class _Lowering:
             return
         if name == "gather" and params["mode"] == _MODES.PROMISE_IN_BOUNDS:
             axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
-        elif name.startswith("scatter"):
+        elif name.startswith("scatter") and not jaxprs.is_within_jax(equation):
             numbers, updates = params["dimension_numbers"], equation.invars[2].aval.shape
             axes = numbers.scatter_dims_to_operand_dims
             sizes = arrays.scattered_sizes(numbers, len(shape), updates)
@@ -226,7 +249,10 @@ class _Lowering:
         self.spent += int(np.prod(shape))
         first = operands[0] if operands else np.zeros(0)
         if name == "dot_general":
-            return [arrays.dot(first, operands[1], params["dimension_numbers"], self.linear)]
+            convert = partial(apply, "convert", detail=equation.outvars[0].aval.dtype.kind)
+            kinds = {variable.aval.dtype.kind for variable in (*equation.invars, *equation.outvars)}
+            a, b = (each(convert, side) if len(kinds) > 1 else side for side in operands)
+            return [arrays.dot(a, b, params["dimension_numbers"], self.linear)]
         if name.startswith("reduce_") and (op := _REDUCTIONS.get(name.removeprefix("reduce_"))):
             if first.size > arrays.MOST_ENTRIES:
                 raise Unsupported("a long reduction")
@@ -275,7 +301,10 @@ class _Lowering:
         if name == "polynomial" and operands[0] is not None:
             coefficients = _coefficients(traced)
             return [each(lambda x: apply("horner", x, detail=coefficients), operands[0])]
-        results = self.run(traced, operands, depth)
+        if name.lstrip("_") in WHOLE_FUNCTIONS and operands[-1] is not None:
+            results: list[Value] = [each(partial(apply, name.lstrip("_")), operands[-1])]
+        else:
+            results = self.run(traced, operands, depth)
         moving = [
             position
             for position, operand in enumerate(operands)

@@ -127,7 +127,11 @@ _SPECIAL = {
     **{"igamma": "gammainc", "igammac": "gammaincc", "bessel_i0e": "i0e", "bessel_i1e": "i1e"},
 }
 
+# JAX builds these from dozens of operations, and gives each a derivative rule of its own.
+WHOLE_FUNCTIONS = ("ndtr", "log_ndtr", "ndtri", "erfcx")
+
 OPERATIONS = {
+    **{name: Operation(_special(name), _no_derivative) for name in WHOLE_FUNCTIONS},
     **{name: Operation(getattr(np, own), getattr(lax, name)) for name, own in _UFUNCS.items()},
     **{name: Operation(getattr(np, own), getattr(lax, name), "b") for name, own in _TESTS.items()},
     **{name: Operation(_special(own), getattr(lax, name)) for name, own in _SPECIAL.items()},
@@ -151,6 +155,13 @@ OPERATIONS = {
     "bits": Operation(
         lambda x: np.array(x).view(np.int64), lambda x: lax.bitcast_convert_type(x, np.int64), "i"
     ),
+    "from_bits": Operation(
+        lambda x: np.array(x).view(np.float64),
+        lambda x: lax.bitcast_convert_type(x, np.float64),
+        "f",
+    ),
+    "shift_left": Operation(np.left_shift, lax.shift_left),
+    "shift_right_arithmetic": Operation(np.right_shift, lax.shift_right_arithmetic),
     "where": Operation(np.where, lax.select),
     "horner": Operation(horner, horner),
     # A sum that the chain rule made, whose terms may be totalled over rows one by one.
