@@ -64,6 +64,43 @@ def test_a_peak_too_faint_for_a_sample_of_the_rows():
     assert ml.fit(peak, y).estimates["m"] == pytest.approx(6.3, abs=0.1)
 
 
+@pytest.mark.parametrize("formulas", [{}, {"mu": "1"}], ids=["a single mean", "a predictor"])
+def test_a_common_mean_of_groups_that_disagree(formulas):
+    g = rng(3)
+    groups = g.normal(0, 2, 40), g.normal(6, 0.05, 12)
+    data = {"y": np.concatenate(groups), "g": ["a"] * 40 + ["b"] * 12}
+    means = np.linspace(5.9, 6.1, 2001)[:, None]
+    profile = sum(
+        -len(y) / 2 * np.log(2 * np.pi * np.e * ((y - means) ** 2).mean(axis=1)) for y in groups
+    )
+    fit = ml.fit(ml.regression(ready.normal, sigma="g", **formulas), data)
+    assert fit.loglik == pytest.approx(profile.max(), abs=1e-3)
+
+
+def test_a_few_precise_studies_make_a_maximum_of_their_own():
+    model = ml.model(mu=REAL, tau=POSITIVE)(
+        lambda y, se, mu, tau: log_normal(y, mu, jnp.hypot(tau, se))
+    )
+    g = rng(0)
+    y, se = g.normal(0, 1.6, (30, 100)), np.ones((30, 100))
+    y[7, 1:98:13], se[7, 1:98:13] = g.normal(0, 0.002, 8), 0.001
+    at_the_truth = stats.norm.logpdf(y[7], 0, np.hypot(0.002, se[7])).sum()
+    assert ml.fit(model, {"y": y[7], "se": se[7]}).loglik > at_the_truth
+    assert ml.fit_many(model, {"y": y, "se": se}).loglik[7] > at_the_truth
+
+
+@pytest.mark.parametrize(("seed", "height"), [(8, 3), (21, 3), (24, -2)])
+def test_a_narrow_line_of_unknown_width(seed, height):
+    @ml.model(a=REAL, b=REAL, m=REAL, w=POSITIVE, s=POSITIVE)
+    def line(y, x, a, b, m, w, s):
+        return log_normal(y, b + a * jnp.exp(-0.5 * ((x - m) / w) ** 2), s)
+
+    g, x = rng(seed), np.linspace(400, 700, 600)
+    place = g.uniform(420, 680)
+    y = 5 + height * np.exp(-0.5 * (x - place) ** 2) + g.normal(0, 0.5, 600)
+    assert ml.fit(line, {"x": x, "y": y}).estimates["m"] == pytest.approx(place, abs=0.5)
+
+
 def test_a_search_that_runs_out_says_so():
     waves = 10 * rng(0).normal(size=(30, 6))
 
@@ -123,6 +160,40 @@ def test_a_curved_ridge_towards_another_family(model, limit, words, start):
     assert 0 < -limit.nnlf(limit.fit(y), y) + 1e-5 - fit.loglik < 0.05
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_curves_that_never_level_off(seed):
+    @ml.model(a=REAL, k=POSITIVE, s=POSITIVE)
+    def saturating(y, x, a, k, s):
+        return log_normal(y, a * (1 - jnp.exp(-k * x)), s)
+
+    @ml.model(a=REAL, m=REAL, k=POSITIVE, s=POSITIVE)
+    def logistic(y, x, a, m, k, s):
+        return log_normal(y, a / (1 + jnp.exp(-k * (x - m))), s)
+
+    x, noise = np.linspace(1, 10, 50), rng(seed).normal(0, 0.3, (2, 50))
+    flagged({"no_maximum": "a k"}, saturating, {"x": x, "y": x + x**2 / 50 + noise[0]})
+    flagged({"no_maximum": "a m"}, logistic, {"x": x, "y": np.exp(0.3 * x + x**2 / 100) + noise[1]})
+
+
+def test_a_correlation_that_runs_to_one_is_no_spike():
+    @ml.model(a=REAL, c=REAL, s=POSITIVE, rho=ml.interval(-1, 1))
+    def selection(y, seen, a, c, s, rho):
+        z = (y - c) / s
+        both = log_normal(y, c, s) + log_ndtr((a + rho * z) / jnp.sqrt(1 - rho**2))
+        return jnp.where(seen, both, log_ndtr(-a))
+
+    y, seen = rng(1).exponential(size=300), np.arange(300) < 200
+    with pytest.warns(ml.FitWarning):
+        fit = ml.fit(selection, {"y": y * seen, "seen": seen})
+
+    def cost(point):  # with a correlation of one, all that lies below the least value is unseen
+        law = stats.norm(point[0], np.exp(point[1]))
+        return -law.logpdf(y[seen]).sum() - 100 * law.logcdf(y[seen].min())
+
+    assert fit.loglik == pytest.approx(-optimize.minimize(cost, [0, 0]).fun, abs=2e-3)
+    assert [problem.kind for problem in fit.problems] == ["at_bound"]
+
+
 def test_a_distant_top_of_a_curved_ridge_is_a_maximum():
     y = stats.weibull_min.ppf((np.arange(2000) + 0.5) / 2000, 150)
     fit = ml.fit(shifted_weibull, y)
@@ -150,6 +221,12 @@ def test_a_density_that_is_infinite_at_its_end_names_its_shape():
     with pytest.warns(ml.FitWarning, match="an end of the support meets a row"):
         fit = ml.fit(ready.generalized_pareto, np.sqrt(np.linspace(0.02, 1, 30)))
     assert "shape" in fit.problems[0].parameters and fit.estimates["shape"] < -1
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_pole_at_the_end_of_the_support_is_no_kink(seed):
+    y = stats.genextreme.rvs(1.4, size=100, random_state=rng(seed))
+    assert flagged({"no_maximum": "loc scale shape"}, ready.gev, y).problems[0].unbounded
 
 
 def test_many_fits_at_a_bound_are_each_judged():

@@ -100,6 +100,12 @@ class Layout:
         """Coordinates so far out that powers of their entries begin to overflow."""
         return np.abs(point) > np.where(self.logarithmic, 120, 1e52)
 
+    def at_last_digits(self, points: Array) -> Array:
+        """Coordinates whose entries have hardly any digits left to tell them from a bound."""
+        natural, ends = self.natural(points), np.stack([self.entries.low, self.entries.high])
+        touching = (np.abs(natural[..., None, :] - ends) < 1e-13 * np.abs(ends)).any(axis=-2)
+        return touching[..., self.owners] & (self.owners >= 0)
+
     def entries_of(self, coordinate: int, point: Array) -> list[int]:
         """The entries to name when a coordinate is in trouble."""
         if self.owners[coordinate] >= 0:

@@ -278,6 +278,8 @@ class RowLikelihood:
         if np.isnan(value).all() and lacking.all():  # as when JAX has refused every mode
             value[:] = self.values(points, sets)
         lacking &= (value > HOPELESS) & (value < np.inf) & ~self.layout.extreme(points).any(axis=1)
+        if lacking.any():
+            lacking &= ~self.layout.at_last_digits(points).any(axis=1)
         for k in np.flatnonzero(lacking) if self.size <= differences.MOST_PARAMETERS else ():
             own = [b if b is None or b.ndim == 2 else b[k] for b in basis]
             found = self._by_differences(points[k], None if sets is None else sets[k], *own)

@@ -8,16 +8,18 @@ from mlefit._base import Array
 from mlefit._climb.ascent import Peaks, ascend
 from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve.objective import polish
-from mlefit._solve.ridges import follow_ridge
+from mlefit._solve.ridges import follow_ridge, retrace
+from mlefit._solve.search import SEARCH_ITERATIONS, WORTH_FINISHING
 from mlefit._verdict.asymptotes import Trail
 from mlefit._verdict.diagnosis import judge, unconverged
 from mlefit._verdict.noise import rounding, total_noise
 from mlefit._verdict.probes import regular
-from mlefit._verdict.solution import NOISE_MARGIN, SAME_HEIGHT, Solution
+from mlefit._verdict.solution import NOISE_MARGIN, NOT_IDENTIFIED, SAME_HEIGHT, Solution
 from mlefit._verdict.spikes import find_spike
 
 _ROUNDS, _ITERATIONS = 8, 500
 _MOST_DIAGNOSES = 4
+_CRAWLED = 1e-4  # in log-likelihood, short of a ridge's limit
 _BLUNT = 1e-12  # an eigenvalue
 _SPIKE_NOTE = (
     "Some climbs rose higher without reaching a maximum, as where a scale collapses onto one "
@@ -33,8 +35,13 @@ def settle(likelihood: Likelihood, point: Array) -> Solution:
         if isinstance(lead := judge(likelihood, point, polished, trails), Solution):
             return lead
         point = lead.point
-        if lead.higher is not None:
-            end = follow_ridge(likelihood, point, lead.higher, lead.pivot)
+        spent = lead.pivots[likelihood.layout.at_last_digits(point)[lead.pivots]]
+        if lead.higher is not None or len(spent):
+            end = (
+                retrace(likelihood, point, spent[0])
+                if len(spent)
+                else follow_ridge(likelihood, point, lead.higher, lead.pivot)  # type: ignore[arg-type]
+            )
             if isinstance(end, Trail):
                 point, trails = end.points[-1], [*trails, end]
                 continue
@@ -66,6 +73,8 @@ def best_of(likelihood: Likelihood, peaks: Peaks) -> Solution:
     usable = np.isfinite(peaks.value + peaks.gradient.sum(axis=1))
     ceiling = max((found.value for found in maxima), default=-np.inf) + SAME_HEIGHT
     doubtful = _examine(likelihood, peaks[~is_regular & usable & (peaks.value >= ceiling)], maxima)
+    crawling = ~is_regular & usable & (peaks.iterations >= SEARCH_ITERATIONS)
+    _follow_a_crawler(likelihood, peaks[crawling], maxima)
     if not maxima and not doubtful:
         raise likelihood.not_differentiable(peaks.points[0])
     if not maxima:
@@ -79,6 +88,22 @@ def best_of(likelihood: Likelihood, peaks: Peaks) -> Solution:
             others.append((found.point, found.value))
     spiky = not best.findings and any(found.value > best.value for found in doubtful)
     return replace(best, others=tuple(others), notes=(_SPIKE_NOTE,) * spiky)
+
+
+def _follow_a_crawler(likelihood: Likelihood, peaks: Peaks, maxima: list[Solution]) -> None:
+    """A climb that ran out of steps a little lower may be on a ridge that leads as high, or higher.
+
+    It shows the rise too, which has been lost in rounding where a ridge seems to be level.
+    """
+    best = max(maxima, key=lambda found: found.value, default=None)
+    if best is None or any(finding.kind != NOT_IDENTIFIED for finding in best.findings):
+        return
+    gaps = best.value - peaks.value
+    if len(close := np.flatnonzero((gaps > _CRAWLED) & (gaps < WORTH_FINISHING))):
+        found = settle(likelihood, peaks.points[close[gaps[close].argmin()]])
+        margin = -_CRAWLED if best.findings else SAME_HEIGHT
+        if found.trustworthy_value and found.value > best.value + margin:
+            maxima[:] = [found, *(own for own in maxima if not own.findings)]
 
 
 def _examine(likelihood: Likelihood, peaks: Peaks, maxima: list[Solution]) -> list[Solution]:

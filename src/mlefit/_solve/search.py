@@ -7,20 +7,22 @@ from mlefit._climb.ascent import Peaks, ascend
 from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve import scans
 from mlefit._solve.candidates import Candidates
+from mlefit._verdict.noise import rounding
 from mlefit._verdict.probes import regular
-from mlefit._verdict.solution import SAME_HEIGHT
+from mlefit._verdict.solution import NOISE_MARGIN, SAME_HEIGHT
 
 SEARCH_ITERATIONS = 200
 LARGE_MODEL = 64  # parameters
+WORTH_FINISHING = 1.0  # below the highest maximum
 
 _HUGE_MODEL = 200
 _ROUGHLY = 0.03  # standard errors from the top, at which a climb's height is known
 _SAME_HILL = 0.5  # standard errors from a regular maximum, from where a climb can only end on it
 _NEAR_THE_BEST, _TOP_SHARE = 5.0, 0.25  # in log-likelihood, or of its lead on the median maximum
-_WORTH_FINISHING = 1.0  # below the highest regular maximum
 _LAST_STEPS = 6
 _FIRST_WAVE, _WAVE, _MOST_WAVES = 5, 24, 12
 _ENOUGH_HITS, _LOOKOUTS = 3, 4
+_CROWDED = 20  # maxima near the best, among which it may be hit often just for where it lies
 _RUGGED = 4  # maxima, among which one wave without news is no longer enough
 _MISFIT = 3.0  # the ratio between the scores' variance and the information, either way
 _WORK = 2e6  # rows times parameters, beyond which waves are smaller
@@ -35,11 +37,10 @@ class Search:
         self.maxima: list[Peaks] = []  # one regular maximum of each height, highest first
         self.heights: list[float] = []  # of every climb
         self.hinted = 0  # how many of the first climbs came from the user's start
-        self.exhausted = (
-            False  # whether the last waves allowed still found new maxima near the best
-        )
+        self.exhausted = False  # whether the last waves still found new maxima near the best
         self._tried: set[bytes] = set()
         self._scanned = -np.inf
+        self._resolution = SAME_HEIGHT  # or the leader's rounding error, if that is more
 
     @property
     def leader(self) -> Peaks | None:
@@ -54,11 +55,15 @@ class Search:
         self.ends.append(peaks)
         self.heights += peaks.value.tolist()
         known = np.array([maximum.value[0] for maximum in self.maxima])
-        new = (np.abs(peaks.value[:, None] - known) > SAME_HEIGHT).all(axis=1)
+        gaps = np.abs(peaks.value[:, None] - known).min(axis=1, initial=np.inf)
+        if (leader := self.leader) is not None and (gaps > self._resolution).any():
+            noise = rounding(self.likelihood, leader.points, None, leader.value)[0]
+            self._resolution = max(SAME_HEIGHT, NOISE_MARGIN * noise)
+        new = gaps > self._resolution
         fresh = peaks[new]
         found: list[float] = []
         for k in np.flatnonzero(regular(self.likelihood, fresh, None)) if len(fresh) else ():
-            if all(abs(fresh.value[k] - value) > SAME_HEIGHT for value in found):
+            if all(abs(fresh.value[k] - value) > self._resolution for value in found):
                 found.append(fresh.value[k])
                 self.maxima.append(fresh[[k]])
         self.maxima.sort(key=lambda maximum: -maximum.value[0])
@@ -88,7 +93,7 @@ class Search:
         peaks = peaks[(peaks.iterations >= 0) & np.isfinite(peaks.value)]
         if not len(peaks):
             return False
-        high = peaks.value > self.best - _WORTH_FINISHING
+        high = peaks.value > self.best - WORTH_FINISHING
         for chosen, steps in ((high, SEARCH_ITERATIONS), (~high, _LAST_STEPS)):
             if len(at := np.flatnonzero(chosen & (peaks.distance < _ROUGHLY))):
                 peaks[at] = ascend(self.likelihood, peaks.points[at], max_iterations=steps)
@@ -116,13 +121,14 @@ class Search:
             news = self.climb(starts, count)
             news |= self._look_around(starts[:0])
             quiet = 0 if news else quiet + 1
-            hits = sum(abs(height - self.best) < SAME_HEIGHT for height in self.heights)
+            hits = sum(abs(height - self.best) < self._resolution for height in self.heights)
             rugged = len(self.maxima) >= _RUGGED
             if quiet > rugged * (1 if hits >= _ENOUGH_HITS else 2) + (0 < hits < _ENOUGH_HITS):
                 if not self._tops_the_leader():
                     return
                 quiet = 0
-        self.exhausted = quiet < 2 and hits < _ENOUGH_HITS
+        near = sum(maximum.value[0] > self.best - _NEAR_THE_BEST for maximum in self.maxima)
+        self.exhausted = quiet < 2 and (hits < _ENOUGH_HITS or near >= _CROWDED)
 
     def _tops_the_leader(self) -> bool:
         """Whether a higher maximum lies far out on its profiles, or is seen from elsewhere."""

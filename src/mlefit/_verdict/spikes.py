@@ -1,17 +1,35 @@
 """Recognise a log-likelihood that rises without limit.
 
 Such a climb ends only where floating point does: the last digit of a parameter comes to matter,
-or a parameter runs out of range while the slope is still steep.
+or a parameter runs out of range while the slope is still steep. At the end of a support it is
+known sooner, by the logarithmic rise.
 """
 
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._climb.ascent import ascend
 from mlefit._likelihood.protocol import Likelihood
 from mlefit._verdict.noise import UNRESOLVED, total_noise
 from mlefit._verdict.solution import NO_MAXIMUM, Finding, Solution
 
+_INLAND = 20.0  # in logs
 _EDGE_REACH = 1e3  # last digits, within which a support's end is taken to touch a row
+_BESIDE_A_POLE = np.array([-1e-7, 1e-7, 1e-6, 1e-5])  # relative steps, the first of them outward
+_POLE_FALLS = 1e-3, 10.0  # what a row or two lose with each tenfold step from their pole
+
+
+def _at_a_pole(likelihood: Likelihood, point: Array, gradient: Array) -> Array:
+    """The coordinates that press an end of the support on a row whose density is infinite there."""
+    units = np.maximum(np.abs(point), likelihood.layout.logarithmic) * np.sign(gradient)
+    pressing = np.zeros(len(point), dtype=bool)
+    if len(steep := np.flatnonzero(gradient * units * _BESIDE_A_POLE[1] > _POLE_FALLS[0])):
+        moves = _BESIDE_A_POLE[:, None, None] * np.diag(units)[steep]
+        outside, *inside = likelihood.values((point - moves).reshape(-1, len(point))).reshape(4, -1)
+        near, far = -np.diff(inside, axis=0)
+        logarithmic = (near > _POLE_FALLS[0]) & (near < _POLE_FALLS[1]) & (far < 3 * near)
+        pressing[steep] = np.isinf(outside) & logarithmic.any()
+    return pressing
 
 
 def find_spike(likelihood: Likelihood, point: Array, noise: float) -> Solution | None:
@@ -26,10 +44,18 @@ def find_spike(likelihood: Likelihood, point: Array, noise: float) -> Solution |
         back = point - 2 * np.sign(point) * np.eye(likelihood.size)[far]
         natural = layout.natural(point)
         unmoved = (np.abs(layout.natural(back) - natural) <= 1e-10 * np.abs(natural)).all(axis=1)
-        culprits[far] |= unmoved & (value - likelihood.values(back) > 0.5)
+        far = far[unmoved & (value - likelihood.values(back) > 0.5)]
+    if len(far):  # a row on a cliff's edge loses as much, but not once the rest have adapted
+        held = np.eye(likelihood.size, dtype=bool)[far]
+        starts = point - _INLAND * np.sign(point) * held
+        inland = ascend(likelihood, starts, None, held, max_iterations=100)
+        culprits[far] |= value - inland.value > 1
+    on_edge = False
+    if not culprits.any():
+        culprits = _at_a_pole(likelihood, point, gradient)
+        on_edge = bool(culprits.any())
     if not culprits.any() and not noise > UNRESOLVED:
         return None
-    on_edge = False
     if not culprits.any():
         nudges = 4 * np.diag(np.spacing(np.maximum(np.abs(point), logarithmic)))
         outside = np.isinf(likelihood.values(point + np.r_[nudges, -nudges] * _EDGE_REACH))

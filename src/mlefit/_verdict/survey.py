@@ -13,6 +13,7 @@ from mlefit._verdict.solution import AT_BOUND, NO_MAXIMUM, NOT_IDENTIFIED, NOT_S
 from mlefit._verdict.walks import Side, Walker
 
 _ARRIVING = 0.2  # of the move behind, which the move ahead is under if it has a finite end
+_ITERATIONS = 50
 _CLIMBING_BUDGET = 1e8  # pivots times the cube of the size, beyond which walks stay straight
 
 
@@ -109,14 +110,22 @@ class Survey:
         moved = np.any([self._moved(other) for other in alternatives], axis=0)
         return Finding(NOT_IDENTIFIED, self._entries(pivot, moved), alternatives=alternatives)
 
+    def _following(self, points: Array) -> Array:
+        """The points once the regular coordinates have adapted to the pivots."""
+        held = np.tile(self.held, (len(points), 1))
+        return ascend(self.likelihood, points, None, held, max_iterations=_ITERATIONS).points
+
     def _moved(self, natural: Array, errors: float = 1e-2) -> Array:
         change = np.abs(natural - self.natural)
         return ~(change <= errors * self.errors + 1e-9 * np.abs(self.natural))
 
     def _asymptote(self, pivot: int, direction: Array, distance: float) -> Finding:
-        onward, back = (
-            self.layout.natural(self.point + d * direction) for d in (distance, -distance)
-        )
+        ends = self.point + np.outer([distance, -distance], direction)
+        pace = self.layout.natural(ends[0]) - self.natural
+        if self.layout.logarithmic[pivot] and self.walker.max_iterations:
+            # What follows a parameter to its bound does so on a curve, and comes to rest with it.
+            ends = self._following(ends)
+        onward, back = self.layout.natural(ends)
         # Next to a bound other than zero an entry has no digits left to move by.
         gap = np.minimum(
             self.natural - self.layout.entries.low, self.layout.entries.high - self.natural
@@ -124,7 +133,7 @@ class Survey:
         pinned = (gap < 1e-6 * np.abs(back - self.natural)) & np.isfinite(gap)
         ahead, behind = onward - self.natural, self.natural - back
         arriving = np.abs(ahead) <= _ARRIVING * np.abs(behind)
-        return self._running_off(pivot, ahead, arriving, pinned)
+        return self._running_off(pivot, pace, arriving, pinned)
 
     def _trail_end(self, trail: Trail) -> Finding:
         pace, earlier = trail.paces(self.layout)
@@ -148,11 +157,7 @@ class Survey:
         ends = (self.point + 0.99 * distances[:, None] * both)[np.isfinite(falls) & (falls > 0)]
         shift = np.zeros_like(self.natural)
         if len(ends):
-            held = np.tile(self.held, (len(ends), 1))
-            shifts = self.layout.natural(
-                ascend(self.likelihood, ends, None, held, max_iterations=50).points
-            )
-            shifts -= self.natural
+            shifts = self.layout.natural(self._following(ends)) - self.natural
             shift = shifts[0] if len(ends) == 1 else (shifts[0] - shifts[1]) / 2
         moved = self._moved(self.natural + shift, errors=0.25)
         return Finding(NOT_SMOOTH, self._entries(pivot, moved))
