@@ -27,7 +27,8 @@ _NEAR, _FAR = np.geomspace(0.1, 1.2, 14), np.geomspace(2, 500, 12)
 _ACROSS_ZERO = np.array([-0.8, -1.9])  # the last two go where a sign changes, whatever the errors
 _LONGEST_LOG_ERROR, _LONGEST_LOG_STEP = 1.5, 6.0
 _MOST_VARIABLES = 2
-_WEIGHTINGS, _FEWEST_WEIGHTINGS = 96, 16
+_TRIALS = 384, 8192  # at first, and if too few of those have positive weights
+_FEWEST_WEIGHTINGS = 16
 _LEAST_WEIGHT = 1e-6
 _ROUNDING = 1e-8
 
@@ -36,9 +37,8 @@ _ROUNDING = 1e-8
 def _draws(variables: int, rows: int) -> tuple[Array, Array, Array]:
     """Offsets for the settings, for each trial a near setting and some rows, and a covariate."""
     random, sizes = np.random.default_rng(0), np.r_[_NEAR, _FAR]
-    count = _WEIGHTINGS << min(variables, _MOST_VARIABLES)  # one in 2^k has positive weights
-    chosen = random.integers(rows, size=(count, variables + 1))
-    trials = np.c_[np.arange(count) % len(_NEAR), chosen]
+    chosen = random.integers(rows, size=(_TRIALS[-1], variables + 1))
+    trials = np.c_[np.arange(len(chosen)) % len(_NEAR), chosen]
     offsets = random.normal(size=(variables, len(sizes))) * sizes
     return offsets, trials, random.uniform(0.3, 1.2, rows) * random.choice([-1, 1], rows)
 
@@ -129,7 +129,11 @@ def has_one_maximum(
         own = np.stack([np.broadcast_to(values, (1, count)) for values in here[:moving]])
         tilted = own + (settings - centres)[:, :, None] * rates
         values, slopes = evaluate(value_runner, tilted)[0], evaluate(slope_runner, tilted) * rates
-    return _level_points_are_highest(values, slopes.transpose(1, 2, 0) * errors, trials)
+    slopes = slopes.transpose(1, 2, 0) * errors
+    for most in _TRIALS:
+        if len(beaten := _level_points_beaten(values, slopes, trials[:most])) >= _FEWEST_WEIGHTINGS:
+            return not beaten.any()
+    return False
 
 
 def _lies_below(values: Array, base: Array, rise: Array) -> bool:
@@ -138,8 +142,11 @@ def _lies_below(values: Array, base: Array, rise: Array) -> bool:
     return not (values > base + rise + margin).any() and bool(np.isfinite(margin).mean() > 0.5)
 
 
-def _level_points_are_highest(values: Array, slopes: Array, trials: Array) -> bool:
-    """Values are (settings, rows), and slopes have a further axis over the variables."""
+def _level_points_beaten(values: Array, slopes: Array, trials: Array) -> Array:
+    """For each trial that has positive weights, whether another setting is higher.
+
+    Values are (settings, rows), and slopes have a further axis over the variables.
+    """
     origins, rows = trials[:, :1], trials[:, 1:]
     size, (first, *rest) = rows.shape[1], slopes[origins, rows].transpose(2, 0, 1)
     # The weights are at right angles to the slopes in each variable.
@@ -148,5 +155,4 @@ def _level_points_are_highest(values: Array, slopes: Array, trials: Array) -> bo
     chosen = np.flatnonzero((weights > _LEAST_WEIGHT) @ np.ones(size) == size)
     heights = (weights[chosen, None] @ values.T[rows[chosen]])[:, 0]
     level = heights[np.arange(len(chosen)), origins[chosen, 0], None]
-    higher = heights > level + _ROUNDING * (1 + np.abs(level))
-    return len(chosen) >= _FEWEST_WEIGHTINGS and not higher.any()
+    return (heights > level + _ROUNDING * (1 + np.abs(level))).any(axis=1)
