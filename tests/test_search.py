@@ -101,6 +101,16 @@ def test_a_narrow_line_of_unknown_width(seed, height):
     assert ml.fit(line, {"x": x, "y": y}).estimates["m"] == pytest.approx(place, abs=0.5)
 
 
+@pytest.mark.parametrize("unit", [1e-15, 1e5, 1e12])
+def test_a_mixture_with_tied_entries_in_any_units(unit):
+    @ml.model(w=ml.simplex(2), mu=ml.ordered(2), sigma=ml.positive(2))
+    def mixture(y, w, mu, sigma):
+        return jnp.logaddexp(*(jnp.log(w) + log_normal(y, mu, sigma)))
+
+    fit = ml.fit(mixture, unit * rng(0).normal([10, 16], [0.6, 1.4], (200, 2)).ravel())
+    np.testing.assert_allclose(fit.estimates["mu"] / unit, [10, 16], atol=0.3)
+
+
 def test_a_search_that_runs_out_says_so():
     waves = 10 * rng(0).normal(size=(30, 6))
 

@@ -27,8 +27,8 @@ _NEAR, _FAR = np.geomspace(0.1, 1.2, 14), np.geomspace(2, 500, 12)
 _ACROSS_ZERO = np.array([-0.8, -1.9])  # the last two go where a sign changes, whatever the errors
 _LONGEST_LOG_ERROR, _LONGEST_LOG_STEP = 1.5, 6.0
 _MOST_VARIABLES = 2
-_TRIALS = 384, 8192  # at first, and if too few of those have positive weights
-_FEWEST_WEIGHTINGS = 16
+# Trials, and how many must have positive weights. Where those are rare, so are the exceptions.
+_TRIALS = {384: 16, 8192: 100}
 _LEAST_WEIGHT = 1e-6
 _ROUNDING = 1e-8
 
@@ -37,7 +37,7 @@ _ROUNDING = 1e-8
 def _draws(variables: int, rows: int) -> tuple[Array, Array, Array]:
     """Offsets for the settings, for each trial a near setting and some rows, and a covariate."""
     random, sizes = np.random.default_rng(0), np.r_[_NEAR, _FAR]
-    chosen = random.integers(rows, size=(_TRIALS[-1], variables + 1))
+    chosen = random.integers(rows, size=(max(_TRIALS), variables + 1))
     trials = np.c_[np.arange(len(chosen)) % len(_NEAR), chosen]
     offsets = random.normal(size=(variables, len(sizes))) * sizes
     return offsets, trials, random.uniform(0.3, 1.2, rows) * random.choice([-1, 1], rows)
@@ -130,8 +130,8 @@ def has_one_maximum(
         tilted = own + (settings - centres)[:, :, None] * rates
         values, slopes = evaluate(value_runner, tilted)[0], evaluate(slope_runner, tilted) * rates
     slopes = slopes.transpose(1, 2, 0) * errors
-    for most in _TRIALS:
-        if len(beaten := _level_points_beaten(values, slopes, trials[:most])) >= _FEWEST_WEIGHTINGS:
+    for most, fewest in _TRIALS.items():
+        if len(beaten := _level_points_beaten(values, slopes, trials[:most])) >= fewest:
             return not beaten.any()
     return False
 

@@ -74,7 +74,8 @@ def _survey(
     found.hinted = len(found.heights) * hinted
     if not search and not hinted and found.heights == [-np.inf]:
         found.climb(own.starts(), 1)
-    if search and not (found.leader and rows.has_one_maximum(found.leader.points[0])):
+    alone = found.leader if len(carried) < 2 else None
+    if search and not (alone and rows.has_one_maximum(alone.points[0])):
         found.climb(carried)
         found.run(start)
     return found, start
@@ -144,7 +145,9 @@ def _ends_near(sample: Search, whole: Search) -> bool:
     """Whether all the rows bear a sample out. Rows outside it may have ruled its maxima out."""
     if max(whole.heights) == -np.inf:
         return False
-    if len(sample.heights) == 1 or sample.is_unanimous() or not (sample.leader and whole.leader):
+    if not sample.leader:  # a feature too faint for the sample may be one of many
+        return not whole.leader
+    if len(sample.heights) == 1 or sample.is_unanimous() or not whole.leader:
         return True
     moved = np.linalg.solve(sample.leader.basis[0], (whole.leader.points - sample.leader.points)[0])
     return bool(moved @ moved < 25 + 4 * len(moved))

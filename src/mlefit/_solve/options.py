@@ -61,12 +61,19 @@ class Options:
         logarithmic = self.layout.logarithmic[self.layout.coordinates[piece.name]]
         if piece.elementwise and logarithmic[0]:
             kind: object = piece.constraint.bounds()
+        elif not piece.elementwise and self._is_bounded(piece):
+            kind = "unit"
         else:
             kind = "real" if piece.elementwise or not logarithmic.any() else "coupled"
         if kind not in self._pools:
             pool = np.concatenate(self._parts(kind))
             self._pools[kind] = pool[np.isfinite(pool)]
         return self._pools[kind]
+
+    def _is_bounded(self, piece: Piece) -> bool:
+        """Whether it is like a simplex or a correlation matrix, which has no units."""
+        entries = self.layout.entries
+        return bool(np.isfinite((entries.high - entries.low)[entries.slices[piece.name]]).all())
 
     def across(self, piece: Piece, coordinate: float) -> Array:
         """Places all over each column among whose values a coordinate's own lies."""
@@ -77,6 +84,8 @@ class Options:
         return places[np.isfinite(places)]
 
     def _parts(self, kind: object) -> list[Array]:
+        if kind == "unit":
+            return [np.sort(np.r_[_PLAIN[np.abs(_PLAIN) < 5], -2, 3])]
         if kind == "coupled":
             return [self.locations, self._log_scales, _PLAIN]
         if not isinstance(kind, tuple):
@@ -101,14 +110,15 @@ class Options:
         kinds, places = np.divmod(kept[:, None], len(pool))
         near = places + rng.integers(-6, 7, (len(kept), size))
         varied = pool[near.clip(0, len(pool) - 1)]
-        if not piece.elementwise and logarithmic.any() and not logarithmic.all():
-            gaps = _finite(self._log_scales)
-            varied = np.where(logarithmic, rng.choice(gaps, near.shape), varied)
         # Each is the first coordinate alone, all of them equal, or a run of neighbours.
         plain = pool[places] * ((kinds == 1) | (np.arange(size) == 0))
+        drawn = np.where(kinds == 2, varied, plain)
+        if not piece.elementwise and logarithmic.any() and not logarithmic.all():
+            gaps = rng.choice(_finite(self._log_scales), near.shape)
+            drawn = np.where(logarithmic & (not self._is_bounded(piece)), gaps, drawn)
         small = rng.normal(size=(8, size)) / 2
         by_column = self._by_column(piece, bool(logarithmic[0]))
-        return np.concatenate([np.where(kinds == 2, varied, plain), small, *by_column])
+        return np.concatenate([drawn, small, *by_column])
 
     def _by_column(self, piece: Piece, logarithmic: bool) -> Iterator[Array]:
         """Options for a parameter that has one entry, or row, per column of a matrix."""
