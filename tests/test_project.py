@@ -82,7 +82,8 @@ def test_imports_point_one_way():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("mlefit."):
                 target = node.module.split(".")[1]
                 assert LAYERS.index(target) <= LAYERS.index(layer), (path, node.module)
-                if target in ("distributions", "_blocks"):
+                general = node.module == "mlefit._blocks.completion"
+                if target in ("distributions", "_blocks") and not general:
                     assert layer in ("distributions", "_blocks", "__init__"), (path, node.module)
 
 

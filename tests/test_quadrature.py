@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from mlefit._inference.quadrature import integrate
+from mlefit._backend.quadrature.adaptive import integrate
 
 INF = np.inf
 

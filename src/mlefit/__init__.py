@@ -6,7 +6,20 @@ from mlefit._api.fits import Fits
 from mlefit._api.fitting import compare, fit
 from mlefit._api.many import fit_many
 from mlefit._api.result import Fit
-from mlefit._blocks import censored, hurdle, mixture, regression, rename, truncated, zero_inflated
+from mlefit._blocks import (
+    binned,
+    censored,
+    combine,
+    extended,
+    hurdle,
+    mixture,
+    normalized,
+    penalized,
+    regression,
+    rename,
+    truncated,
+    zero_inflated,
+)
 from mlefit._errors import DataError, FitWarning, ModelError
 from mlefit._inference.hypotheses.likelihood_ratio import lr_test
 from mlefit._inference.hypotheses.score_test import score_test
@@ -25,11 +38,14 @@ __all__ = [
     "Fits",
     "Model",
     "ModelError",
+    "binned",
     "censored",
+    "combine",
     "compare",
     "correlation_matrix",
     "covariance_matrix",
     "distributions",
+    "extended",
     "fit",
     "fit_many",
     "hurdle",
@@ -40,8 +56,10 @@ __all__ = [
     "lr_test",
     "mixture",
     "model",
+    "normalized",
     "optimizers",
     "ordered",
+    "penalized",
     "positive",
     "real",
     "regression",

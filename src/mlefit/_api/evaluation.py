@@ -12,11 +12,11 @@ from mlefit._display import plots
 from mlefit._display.report import Displayed, Report
 from mlefit._errors import ModelError, listing
 from mlefit._likelihood import faults
-from mlefit._likelihood.assembly import make_layout, make_likelihood
+from mlefit._likelihood.assembly import make_likelihood
 from mlefit._likelihood.layout import Layout
 from mlefit._likelihood.limits import FromInside
 from mlefit._likelihood.rows import RowLikelihood
-from mlefit._model.model import Model
+from mlefit._model.model import Model, checked_model
 from mlefit._progress import progress_bar
 
 _GRID_NUMBERS = 2**16  # held in memory at once
@@ -26,8 +26,13 @@ def _natural_likelihood(
     model: Model, data: Any, weights: Any, missing: str
 ) -> tuple[RowLikelihood, Layout]:
     """A likelihood whose coordinates are the natural entries, and their constrained layout."""
-    likelihood = make_likelihood(model, data, natural=True, weights=weights, missing=missing)
-    return likelihood, make_layout(likelihood.model, likelihood.table, None)
+    likelihood = make_likelihood(_unpenalized(model), data, weights=weights, missing=missing)
+    return likelihood.with_layout(likelihood.layout.unconstrained()), likelihood.layout
+
+
+def _unpenalized(model: Model) -> Model:
+    parts = tuple((name, _unpenalized(part)) for name, part in checked_model(model).parts)
+    return model.replace(penalties=(), parts=parts)
 
 
 def _require_all(layout: Layout, flat: Array, remedy: str) -> None:
@@ -55,7 +60,10 @@ def loglik(
     weights: Any = None,
     missing: str = "raise",
 ) -> float:
-    """The log-likelihood at `params`: -inf if it is not finite for some row."""
+    """The log-likelihood at `params`: -inf if it is not finite for some row.
+
+    Like `score`, `information` and `surface`, it leaves out any penalty.
+    """
     likelihood, points = _at(model, data, params, weights, missing)
     return float(likelihood.values(points)[0])
 
@@ -63,9 +71,9 @@ def loglik(
 def _derivatives(likelihood: RowLikelihood, points: Array) -> tuple[Array, Array]:
     value, gradient, hessian = (part[0] for part in FromInside(likelihood).derivatives(points))
     if not np.isfinite(value):
-        raise faults.impossible_rows(likelihood, points)
+        raise likelihood.impossible(points)
     if not np.isfinite(hessian).all():
-        raise faults.no_derivatives(likelihood, points[0])
+        raise likelihood.not_differentiable(points[0])
     return gradient, hessian
 
 

@@ -8,6 +8,7 @@ from mlefit._base import double_precision, whole_number
 from mlefit._errors import ModelError, warn
 from mlefit._inference.comparison.comparability import checked_fit
 from mlefit._inference.comparison.ranking import Comparison
+from mlefit._inference.diagnostics.spectrum import check_components
 from mlefit._inference.functions.derived import checked_method
 from mlefit._likelihood.assembly import make_likelihood
 from mlefit._model.model import Model
@@ -40,7 +41,8 @@ def fit(
 
     Args:
         model: from `model`, `joint_model`, `distributions` or a building block.
-        data: a mapping of columns, a pandas, polars, Arrow or Dask table, or one bare column.
+        data: a mapping of columns, a pandas, polars, Arrow or Dask table, or one bare column. For
+            a combined model, a dict of those by part, as `weights` and `cluster` may then be.
         start: values to climb from, for any of the parameters. A higher maximum elsewhere wins.
         fixed: values to hold, by name or by an entry's label such as "beta[2]".
         optimizer: a name, an object from `optimizers`, an optax transformation, or your own.
@@ -72,9 +74,9 @@ def fit(
     estimator = choose_estimator(likelihood, covariance, lags, clustered=cluster is not None)
     given = likelihood.layout.read_start(start)
     with likelihood.reporting(progress_bar(progress, f"Fitting {model.name}", "passes")):
-        result = Fit._of(
-            likelihood, solve(likelihood, given, method, finish, search, seed), estimator
-        )
+        solution = solve(likelihood, given, method, finish, search, seed)
+        check_components(likelihood, solution.point)
+        result = Fit._of(likelihood, solution, estimator)
     if not result.ok:
         warn(" ".join(problem.message for problem in result.problems))
     return result

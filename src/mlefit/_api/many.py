@@ -10,12 +10,14 @@ from mlefit._api.result import Fit
 from mlefit._base import Array, double_precision, read_only, row_lengths, whole_number
 from mlefit._data.intake import check_support, read_table, unsupported_rows
 from mlefit._data.table import Table
-from mlefit._errors import DataError, warn
+from mlefit._errors import DataError, ModelError, warn
+from mlefit._inference.diagnostics.spectrum import check_components
 from mlefit._likelihood import faults
 from mlefit._likelihood.assembly import make_layout
 from mlefit._likelihood.density import trace_density
 from mlefit._likelihood.layout import Layout
 from mlefit._likelihood.rows import RowLikelihood
+from mlefit._likelihood.terms import Terms
 from mlefit._model.model import Model, checked_model
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import choose_estimator
@@ -58,10 +60,13 @@ def fit_many(
         for groups, rows in _batches(table, lengths, results.failures, model.joint):
             first = rows.take(np.arange(lengths[groups[0]])) if model.joint else rows
             density = trace_density(model, layout, first)
-            likelihood = RowLikelihood(snapshot(model), layout, density, rows, lengths[groups])
+            given = snapshot(model), layout, density, rows, lengths[groups]
+            likelihood = RowLikelihood(*given, Terms.of(model, layout))
             plain = choose_estimator(likelihood, covariance, None, False).kind == "hessian"
             solutions = batch.solve_all(likelihood, hint, search, seed, advance)
             faults.check_indexes(likelihood, np.nan_to_num(solutions.points))
+            if model.yields and 0 not in solutions.errors:
+                check_components(likelihood.only(0), solutions.points[0])
             results.add(groups, likelihood, solutions, plain)
     if len(results.failures) == len(lengths):
         raise DataError(
@@ -105,10 +110,11 @@ class _Results:
         """If the covariance is `plain`, only the irregular groups need a whole fit made."""
         self._places[groups, 0], self._places[groups, 1] = len(self._parts), np.arange(len(groups))
         self._parts.append((likelihood, solutions))
-        self.values[groups], self.loglik[groups] = (
-            self.layout.natural(solutions.points),
-            solutions.value,
+        self.values[groups] = self.layout.natural(solutions.points)
+        penalties = (
+            list(map(likelihood.penalty, solutions.points)) if likelihood.model.penalties else 0
         )
+        self.loglik[groups] = solutions.value - penalties
         self.errors[groups] = row_lengths(self.layout.push(solutions.points, solutions.basis))
         self.fail({int(groups[index]): reason for index, reason in solutions.errors.items()})
         irregular = [index for index, solution in solutions.special.items() if solution.findings]
@@ -131,7 +137,9 @@ def _read_groups(
 ) -> tuple[Model, Table, Array]:
     """The rows sorted by group, and their number in each. One bad row fails only its own group."""
     reading = {"weights": weights, "groups": by, "missing": missing, "stacked": by is None}
-    read, table = read_table(model.replace(support=None), data, **reading)  # type: ignore[arg-type]
+    if model.parts:
+        raise ModelError(f"fit_many takes one table, unlike {model.name}. Call ml.fit in a loop.")
+    read, table = read_table(model.replace(support=None), data, many=True, **reading)  # type: ignore[arg-type]
     groups = np.asarray(table.groups)
     if (groups[1:] < groups[:-1]).any():
         table = table.take(np.argsort(groups, kind="stable"))

@@ -1,6 +1,8 @@
 """The result of a fit, and the way in to everything that can be done with it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,15 +11,16 @@ from mlefit._base import Array, double_precision
 from mlefit._display import plots
 from mlefit._display.report import Displayed, Report, df_column
 from mlefit._display.summary import summarize
-from mlefit._errors import ModelError, warn
+from mlefit._errors import DataError, ModelError, suggestion, warn
 from mlefit._inference.comparison.footing import stored_footing
 from mlefit._inference.diagnostics import checking
 from mlefit._inference.diagnostics.panel import panel
+from mlefit._inference.diagnostics.spectrum import spectrum
 from mlefit._inference.functions import prediction
 from mlefit._inference.functions.derived import Derived, checked_method
 from mlefit._inference.hypotheses.significance import Test
 from mlefit._inference.hypotheses.wald_test import wald_test
-from mlefit._inference.intervals import Intervals
+from mlefit._inference.intervals import Intervals, two_sided
 from mlefit._inference.profiling import contours, profiles
 from mlefit._inference.profiling.limits import entry_roots, profile_intervals
 from mlefit._inference.profiling.quantities import Quantities
@@ -53,20 +56,27 @@ class Fit(Record, Displayed):
     def confint(
         self,
         level: float = 0.95,
-        method: str = "wald",
+        method: str | None = None,
         *,
+        side: str = "both",
         parameters: str | Sequence[str] | None = None,
         progress: bool | None = None,
     ) -> Intervals:
-        """Intervals by "wald" or "profile", for the names or labels in `parameters` or for all."""
+        """Intervals by "wald" or "profile", for the names or labels in `parameters` or for all.
+
+        With `side` "upper" or "lower" there is that one limit, by default from the profile, and
+        the other end is the parameter's bound.
+        """
         if isinstance(level, str):
             raise ModelError(f"The first argument is the level. Write method={level!r}.")
         entries, shown = self._entries, self._entries_named(parameters)
+        side = checked_method(side, "both", "upper", "lower", what="side")
+        method = method or ("wald" if side == "both" else "profile")
         if checked_method(method, "wald", "profile") == "profile":
-            return profile_intervals(self, shown, level, progress)
-        ends = np.transpose(self._wald(level))
+            return profile_intervals(self, shown, level, side, progress)
+        ends = np.transpose(self._wald(two_sided(level, side)))
         title = f"Wald, {self._estimator}"
-        return Intervals(entries, self._values, ends, shown, level, title, df=self._df)
+        return Intervals(entries, self._values, ends, shown, level, title, df=self._df, side=side)
 
     @double_precision
     def profile(
@@ -126,31 +136,36 @@ class Fit(Record, Displayed):
         *,
         quantile: float | None = None,
         level: float = 0.95,
+        part: str | None = None,
     ) -> prediction.Prediction:
         """Each row's parameters with intervals, for new `data` or for the rows fitted.
 
         Or predict a `quantile` of the response, or a `function` of one row that names the
         parameters and columns it needs.
         """
-        return prediction.predict(self, data, function, quantile, level)
+        return prediction.predict(self._part(part), data, function, quantile, level)
 
     @double_precision
-    def membership(self, data: Any = None) -> Array:
+    def membership(self, data: Any = None, *, part: str | None = None) -> Array:
         """The probability that each row came from each component of a mixture."""
-        return prediction.membership(self, data)
+        return prediction.membership(self._part(part), data)
 
     @double_precision
-    def simulate(self, n: int | None = None, *, seed: int = 0) -> dict[str, Array]:
-        """The model's columns with a new response; with `n`, that many data sets, stacked."""
+    def simulate(self, n: int | None = None, *, seed: int = 0) -> dict[str, Any]:
+        """The model's columns with a new response; with `n`, that many data sets, stacked.
+
+        A combined fit gives a dict of those by part. An extended one draws the number of events
+        too, so its data sets lie end to end, and a column `data_set` numbers them.
+        """
         return checking.simulate(self, n, seed)
 
     @double_precision
-    def residuals(self, *, seed: int = 0) -> Array:
+    def residuals(self, *, seed: int = 0, part: str | None = None) -> Array:
         """Quantile residuals, standard normal under the model.
 
         Those of discrete or censored rows are drawn from the range that the row allows.
         """
-        return checking.residuals(self, seed)
+        return checking.residuals(self._part(part), seed)
 
     @double_precision
     def goodness_of_fit(
@@ -160,14 +175,20 @@ class Fit(Record, Displayed):
         return checking.goodness_of_fit(self, n, seed, progress)
 
     @double_precision
-    def plot(self, *, seed: int = 0) -> Any:
+    def plot(self, *, seed: int = 0, part: str | None = None) -> Any:
         """A matplotlib figure of density, CDF, Q-Q and P-P plots.
 
-        Without a model's CDF and the data to set it against, the estimates and their intervals.
+        For an extended or binned fit, the histogram with the components and the pulls. Without a
+        distribution of one response and the data to set it against, the estimates and intervals.
         """
-        model = self._source and self._source.likelihood.model
-        if model and not model.joint and (model.log_cdf or model.log_survival):
-            return panel(self, seed)
+        fit = self._part(part)
+        if (model := fit._source and fit._source.likelihood.model) and not model.parts:
+            if model.log_counts and not model.multivariate:
+                return spectrum(fit)
+            if not model.joint and (model.log_cdf or model.log_survival):
+                return panel(fit, seed)
+            with suppress(ModelError, DataError):  # a bare density may turn out to have no CDF
+                return panel(fit, seed)
         return plots.intervals(None, self.labels, self._values, *self._wald(0.95)).figure
 
     @double_precision
@@ -188,6 +209,17 @@ class Fit(Record, Displayed):
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
+
+    def _part(self, name: str | None) -> Self:
+        """The fit as one part's rows see it, for the calls that do not refit."""
+        if name is None:
+            return self
+        source = self._live("A part")
+        if name not in self.parts:
+            known = suggestion(name, list(self.parts)) if self.parts else "It is not combined."
+            raise ModelError(f"{self.model_name} has no part {name!r}. {known}")
+        part = source.likelihood.parts[name]
+        return replace(self, model_name=part.model.name, _source=source._replace(likelihood=part))
 
     def _entries_named(self, parameters: Any) -> list[int]:
         if parameters is None:

@@ -1,10 +1,20 @@
 """The chain rule from a split's slots to the free coordinates."""
 
+from typing import Any
+
 import numpy as np
 
 from mlefit._backend.maps import GraphMap
 from mlefit._base import Array
 from mlefit._trace.split import Split
+
+
+def _with_a_zero(slopes: Any) -> Any:
+    if slopes is None:
+        return None
+    padded = np.zeros((len(slopes), *(length + 1 for length in slopes.shape[1:])))
+    padded[tuple(map(slice, slopes.shape))] = slopes
+    return padded
 
 
 class Chain:
@@ -31,9 +41,9 @@ class Chain:
             return np.einsum(
                 "psc,pc...->ps...", self.moving.jacobian(points, fixed), directions, optimize=True
             )
-        rates = np.zeros((len(points), len(self.moving.nodes), *directions.shape[2:]))
+        rates = np.zeros((len(points), len(self.moving.nodes) + 1, *directions.shape[2:]))
         rates[:, self.places] = directions
-        return rates
+        return rates[:, :-1]
 
     def pull(
         self, points: Array, fixed: Array, gradient: Array, hessian: Array | None = None
@@ -42,6 +52,8 @@ class Chain:
         if self.ordered:
             return (gradient,) if hessian is None else (gradient, hessian)
         if (at := self.places) is not None:
+            if (at < 0).any():  # coordinates that only another part of a model reads
+                gradient, hessian = _with_a_zero(gradient), _with_a_zero(hessian)
             gradient = gradient[:, at]
             return (gradient,) if hessian is None else (gradient, hessian[:, at[:, None], at])
         jacobian = self.moving.jacobian(points, fixed)

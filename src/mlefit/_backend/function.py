@@ -15,7 +15,7 @@ from mlefit._backend.passes import Runner, runner_of
 from mlefit._base import Array, jit
 from mlefit._data.sparse import Matrix, is_sparse
 from mlefit._trace.graph import FREE, QUADRATURE, Unsupported, ancestry, name_of
-from mlefit._trace.jaxprs import NO_DERIVATIVE
+from mlefit._trace.jaxprs import NO_DERIVATIVE, equations, library_name
 from mlefit._trace.parameters import Piece, traced_values
 from mlefit._trace.reuse import Frozen, remembered
 from mlefit._trace.split import Column, Split, split
@@ -158,6 +158,12 @@ class RowFunction:
     def slope_runner(self) -> Runner:
         assert self.split is not None
         return runner_of(self.split.results, self.split.variables, slopes=True)
+
+    @cached_property
+    def has_integral(self) -> bool:
+        """Whether it integrates a density numerically."""
+        calls = (e for e in equations(self.frozen.jaxpr) if e.primitive.name == "jit")
+        return any(library_name(call.params["jaxpr"]) == "integral_of" for call in calls)
 
     @cached_property
     def _has_quadrature(self) -> bool:

@@ -82,11 +82,11 @@ class GraphMap:
 
     @cached_property
     def selection(self) -> Array | None:
-        """The result that each coordinate is, if the results are those and constants only."""
+        """The result that each coordinate is, or -1, if the results are those and constants."""
         moving = {k: node for k, node in enumerate(self.nodes) if node.reads & FREE}
         places = {name_of(node)[1]: k for k, node in moving.items() if node.op == "leaf"}
-        plain = len(places) == len(moving) == self.size
-        return np.array([places[k] for k in range(self.size)], dtype=int) if plain else None
+        plain = len(places) == len(moving)
+        return np.array([places.get(k, -1) for k in range(self.size)], dtype=int) if plain else None
 
     @cached_property
     def _coordinates(self) -> list[Node]:

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from mlefit._backend.quadrature.means import Densities, log_mass_and_means
 from mlefit._backend.searches import least_root
 from mlefit._base import Array
-from mlefit._trace.graph import QUADRATURE, Node, ancestry
+from mlefit._trace.graph import QUADRATURE, Node, ancestry, substitute
 from mlefit._trace.operations import OPERATIONS, dtype_of
 
 Program = Callable[..., tuple[Any, ...]]
@@ -75,7 +76,7 @@ def program(inputs: tuple[Node, ...], outputs: tuple[Node, ...]) -> Program:
         f" {flags(test)} = " + (f"sides({names[test]})" if test in names else "False, False")
         for test in tests
     ]
-    guard = 0
+    guard, results = 0, dict[Node, str]()
     for count, node in enumerate(steps):
         if conditions[node] != guard and (guard := conditions[node]):
             sides = (f"side{k}" for k in range(guard.bit_length()) if guard >> k & 1)
@@ -85,8 +86,13 @@ def program(inputs: tuple[Node, ...], outputs: tuple[Node, ...]) -> Program:
             gap = program(node.detail.inputs, (node.detail.gap,))
             namespace[f"search{count}"] = partial(least_root, gap, node.detail.discrete)
             expression = f"search{count}({', '.join(operands)})"
+        elif node.op == "integral":  # with all its means, in one go
+            means = [step for step in steps if step.op == "mean" and step.operands[0] is node]
+            results |= {mean: f"results{count}[{k}]" for k, mean in enumerate(means, 1)}
+            namespace[f"integral{count}"] = _integrator(node, means)
+            expression = f"(results{count} := integral{count}({', '.join(operands)}))[0]"
         else:
-            expression = _expression(node, operands, tests)
+            expression = results.get(node) or _expression(node, operands, tests)
         # Reusing a name frees its array while the memory is still in the core's cache.
         finished = dict.fromkeys(o for o in node.operands if last_use[o] is node and o not in kept)
         spare += [names[operand] for operand in finished]
@@ -97,6 +103,15 @@ def program(inputs: tuple[Node, ...], outputs: tuple[Node, ...]) -> Program:
     lines.append(f" return ({''.join(names[node] + ', ' for node in outputs)})")
     exec("\n".join(lines), namespace)  # the text holds this module's names and plain numbers only
     return namespace["run"]
+
+
+def _integrator(node: Node, means: list[Node]) -> Callable[..., Array]:
+    own = node.detail
+    density, *functions = substitute(
+        [own.log_density, *(mean.detail.function for mean in means)], {}, settle=True
+    )
+    programs = program(own.inputs, (density,)), program(own.inputs, tuple(functions))
+    return partial(log_mass_and_means, Densities(*programs, len(means), own.discrete, own.marks))
 
 
 def _expression(node: Node, operands: list[str], tests: dict[Node, int]) -> str:

@@ -32,7 +32,7 @@ class Rows:
 
     def __init__(self, density: RowFunction, table: Table, lengths: Array | None) -> None:
         self.given, self.density = (density, table, lengths), density
-        splits = not _accelerated(table) and density.split is not None
+        splits = (not _accelerated(table) or density.has_integral) and density.split is not None
         self.numpy = NumpyRows(*self.given) if splits else None
 
     @cached_property

@@ -57,12 +57,10 @@ def kernel_data(density: RowFunction, columns: Mapping[str, Matrix]) -> list[Arr
 
 def _telling_rows(density: RowFunction, columns: Mapping[str, Matrix], count: int) -> Array:
     """Rows from all over, and those of a rare kind, which can make a maximum of their own."""
-    if count <= _ROWS + 2 * _EXTREME_ROWS:
-        return np.arange(count)
-    parts = [np.arange(_ROWS) * (count - 1) // (_ROWS - 1)]
+    parts, few = [np.arange(_ROWS) * (count - 1) // (_ROWS - 1)], min(_EXTREME_ROWS, count)
     for values in kernel_data(density, columns):
-        order = values.argpartition((_EXTREME_ROWS, count - _EXTREME_ROWS))
-        parts += [order[:_EXTREME_ROWS], order[-_EXTREME_ROWS:]]
+        order = values.argpartition((few - 1, count - few))
+        parts += [order[:few], order[-few:]]
     return np.concatenate(parts)
 
 
@@ -73,8 +71,9 @@ def has_one_maximum(
     logarithmic: Array,
     columns: Mapping[str, Matrix],
     count: int,
+    concave: bool,
 ) -> bool:
-    """The test, at settings around a maximum. False where it cannot be made."""
+    """The test at settings around a maximum, or only its `concave` part. False if there is none."""
     split = density.split
     if split is None or (places := density.chain.places) is None:
         return False
@@ -99,7 +98,7 @@ def has_one_maximum(
     slopes = evaluate(slope_runner, here[:moving])[:, 0]
     errors = np.sqrt(count / np.vecdot(slopes, slopes))
     is_log = np.zeros(split.moving + 1, dtype=bool)
-    is_log[places] = logarithmic
+    is_log[places] = logarithmic & (places >= 0)
     is_log = is_log[[*split.singles, *[-1] * len(split.predictors)]]
     errors = np.where(is_log, np.minimum(errors, _LONGEST_LOG_ERROR), errors)
     limits = np.where(is_log, _LONGEST_LOG_STEP, np.inf)[:, None]
@@ -117,8 +116,10 @@ def has_one_maximum(
     if _lies_below(values, values[:, None], moves @ slopes.swapaxes(0, 1)):
         return True
     # With covariates inside the kernel, exceptions are too rare to be found among so few rows.
-    varied = sum(len(set(data.tolist())) > 2 for data in block.data(_data_in(split.results[0])))
-    if not singles or moving > _MOST_VARIABLES or varied > 1:
+    data = [(set(x.tolist()), x) for x in block.data(_data_in(split.results[0]))]
+    data = [(seen, x) for seen, x in data if len(seen) > 1]
+    varied = [x for seen, x in data if seen != {0, 1}]
+    if concave or not singles or moving > _MOST_VARIABLES or len(varied) > 1:
         return False
     if split.predictors:  # rows have predictors of their own, in which it must then be concave
         others = np.concatenate([settings[:singles], settings[singles:, ::-1]])
@@ -129,6 +130,9 @@ def has_one_maximum(
         own = np.stack([np.broadcast_to(values, (1, count)) for values in here[:moving]])
         tilted = own + (settings - centres)[:, :, None] * rates
         values, slopes = evaluate(value_runner, tilted)[0], evaluate(slope_runner, tilted) * rates
+    elif varied and len(data) > 1:  # rows of one kind may be fitted closely at the others' expense
+        closely = np.where(is_log[:, None], settings[:, :1] - _LONGEST_LOG_STEP, varied[0][_ROWS:])
+        values = np.concatenate([values, evaluate(value_runner, closely[:, :, None])[0]])
     slopes = slopes.transpose(1, 2, 0) * errors
     for most, fewest in _TRIALS.items():
         if len(beaten := _level_points_beaten(values, slopes, trials[:most])) >= fewest:

@@ -23,17 +23,16 @@ def censored(
     Bounds include their ends: a count censored on the right at 5 is 5 or more.
 
     Args:
-        model: needs `log_cdf` or `log_survival`; with both, both far tails stay accurate.
+        model: its density is integrated, unless it has `log_cdf` or `log_survival`.
         response: the response's column, if not the model's own name for it.
         event: a column that is 1 where the response is exact and 0 where it is censored.
         side: "right" if a row with `event` 0 is at least its response, "left" if at most.
         left, right: limits, each a number or a column. A response at or beyond a limit is
-            known only to be so. Only this form keeps the model's sampler, because only here is
-            it known how every row would be censored.
+            known only to be so.
         interval: the columns of lower and upper ends, equal in an exact row and infinite where
             open. The first becomes the model's response.
     """
-    model = independent(model, "censored")
+    model = independent(model, "censored", keeps_penalty=True)
     if model.response_interval is not None:
         raise ModelError(
             f"{model.name} is censored already. Give left= and right= in one call, or describe "

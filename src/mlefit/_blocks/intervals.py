@@ -13,10 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import EPSILON, Array
+from mlefit._blocks.completion import completed
+from mlefit._blocks.integrals import support_start
 from mlefit._blocks.rules import (
     INTERVAL,
     ROW_RULES,
     Row,
+    at_point,
     call,
     check_names,
     is_block_rule,
@@ -30,12 +33,11 @@ from mlefit._blocks.rules import (
 )
 from mlefit._blocks.tails import (
     Limit,
-    at_point,
+    has_tails,
     just_below,
     limit_in,
     log_mass_and_tail,
     log_tail,
-    require_tails,
 )
 from mlefit._errors import ModelError
 from mlefit._model.model import Model, check_discreteness_known
@@ -87,11 +89,10 @@ def censor(model: Model, how: Censoring | None) -> Model:
     """The model of what is recorded, from the model of the response itself."""
     if how is None:
         return model
-    require_tails(model, "censored")
     columns = merged(model.columns, how.columns)
     check_names(model.parameters, columns, "censored")
     open_ended = [how.response, how.upper] if how.upper else [how.left, how.right]
-    has_limits = how.event is None and how.upper is None
+    has_limits, whole = how.event is None and how.upper is None, completed(model)
     return model.replace(
         name=f"censored({model.name})",
         columns=columns,
@@ -103,13 +104,13 @@ def censor(model: Model, how: Censoring | None) -> Model:
         start=model.start and rule(_start, model, how),
         support=rule(_support, model, how),
         support_description=_describe(model, how),
-        sampler=rule(_draw, model, how) if model.sampler and has_limits else None,
+        sampler=rule(_draw, whole, how) if whole.sampler and has_limits else None,
         log_cdf=rule(_log_tail, model, False),
         log_survival=rule(_log_tail, model, True),
         log_membership=model.log_membership and rule(_log_membership, model, how),
         response_interval=how,
         uncensored=model,
-        **passed_on(model, ["quantile", "row_parameters"]),
+        **passed_on(whole, ["quantile", "row_parameters"]),
     )
 
 
@@ -123,7 +124,10 @@ def beneath(model: Model) -> tuple[Model, Censoring | None]:
                 f"The {name} attached to {model.name} would be lost, since other blocks go "
                 "inside the censoring. Attach it before ml.censored, or after the last block."
             )
-    return model.uncensored, model.response_interval
+    latent = model.uncensored
+    if model.penalties != latent.penalties:
+        latent = latent.replace(penalties=model.penalties)
+    return latent, model.response_interval
 
 
 def inside_censoring(model: Model, block: Callable[[Model], Model]) -> Model:
@@ -135,7 +139,10 @@ def inside_censoring(model: Model, block: Callable[[Model], Model]) -> Model:
 def log_observed(model: Model, row: Row, low: Any, high: Any) -> jax.Array:
     """The log-density of an exact row, or the log-probability of any closed interval."""
     exact = low == high
-    mass, tail = log_mass_and_tail(model, needing(row, ~exact), just_below(model, low), high)
+    start = just_below(model, low)
+    if not has_tails(model):
+        start = jnp.where(start == -jnp.inf, support_start(model, row), start)
+    mass, tail = log_mass_and_tail(model, needing(row, ~exact), start, high)
     if model.discrete:
         at = at_point(model, row, jnp.where(exact, low, 0))
         return jnp.where(exact, call(model, "log_density", needing(at, exact)), mass)

@@ -5,7 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from mlefit._blocks.intervals import beneath, censor
-from mlefit._blocks.rules import EXACT, NOTES, ROW_RULES, Row, call, names_of, rule, starts
+from mlefit._blocks.rules import (
+    EXACT,
+    NOTES,
+    ROW_RULES,
+    Row,
+    call,
+    check_nesting,
+    names_of,
+    rule,
+    starts,
+)
 from mlefit._errors import ModelError, suggestion
 from mlefit._model.constraints import Constraint
 from mlefit._model.model import Model, checked_model
@@ -18,7 +28,8 @@ def rename(model: Model, /, **names: str) -> Model:
 
     Formulas keep the names that are written in them.
     """
-    built = {name for design in checked_model(model).designs for name in design.outputs}
+    check_nesting(checked_model(model), "rename", keeps_penalty=False, keeps_yields=True)
+    built = {name for design in model.designs for name in design.outputs}
     known = [name for name in names_of(model) if name not in built]
     for old, new in names.items():
         if old not in known:
@@ -51,7 +62,8 @@ def with_response(model: Model, response: object) -> Model:
             f"{response!r:.60}. Data go to ml.fit, and formulas go by parameter, as in "
             f'ml.regression(model, "y", {next(iter(model.parameters), "mu")}="x + z").'
         )
-    return rename(model, **{model.response: response})
+    renamed = rename(model.replace(penalties=()), **{model.response: response})
+    return renamed.replace(penalties=model.penalties)
 
 
 def _renamed(model: Model, names: Names) -> Model:
@@ -72,6 +84,7 @@ def _renamed(model: Model, names: Names) -> Model:
         infinite_columns=each(model.infinite_columns),
         response=names.get(model.response, model.response),
         support_description=description,
+        yields=each(model.yields),
         start=model.start and rule(_start, model, names),
         uncensored=model.uncensored and _renamed(model.uncensored, names),
         **rules,

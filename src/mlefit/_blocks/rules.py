@@ -26,7 +26,7 @@ Row = dict[str, Any]
 EXACT, NEEDED, INTERVAL = NOTES = "_exact", "_needed", "_interval"
 ROW_RULES = (
     *("log_density", "sampler", "log_cdf", "log_survival", "quantile"),
-    *("row_parameters", "log_membership"),
+    *("row_parameters", "log_membership", "log_counts"),
 )
 
 
@@ -157,15 +157,41 @@ def starts(model: Model, columns: Row, rows: Array | None = None) -> list[Row]:
     return [dict(start) for start in ([found] if isinstance(found, Mapping) else found)] or [{}]
 
 
-def independent(candidate: object, block: str) -> Model:
-    """The model, or an error unless it describes one row at a time."""
+def independent(
+    candidate: object, block: str, keeps_penalty: bool = False, keeps_yields: bool = False
+) -> Model:
+    """The model, or an error unless it describes one row at a time, in a way that a block keeps."""
     model = checked_model(candidate)
     if model.joint:
         raise ModelError(
             f"ml.{block} needs a model of one row, but {model.name} is a joint model. "
             "Write the same thing into its log-likelihood."
         )
+    check_nesting(model, block, keeps_penalty, keeps_yields)
     return model
+
+
+def check_nesting(model: Model, block: str, keeps_penalty: bool, keeps_yields: bool) -> None:
+    """Refuse a model that is more than a density of its rows."""
+    reasons = (
+        (model.parts, "each part has rows of its own", "combine"),
+        (model.histogram_of, "its rows are the bins of one histogram", "binned"),
+        (model.yields and not keeps_yields, "its yields count all the events", "extended"),
+        (model.penalties and not keeps_penalty, "its penalty is of no one row", "penalized"),
+    )
+    for applies, reason, outer in reasons:
+        if applies:
+            raise ModelError(
+                f"ml.{block} cannot take {model.name}, as {reason}. Apply ml.{block} first, and "
+                f"ml.{outer} to the result."
+            )
+
+
+def at_point(model: Model, row: Row, point: Any) -> Row:
+    """The row with another response, still an integer if the model indexes by it."""
+    kind = jnp.result_type(row.get(model.response, 0.0), 0)
+    indexes = model.discrete and jnp.issubdtype(kind, jnp.integer)
+    return row | {model.response: jnp.asarray(point, jnp.int64 if indexes else jnp.float64)}
 
 
 def check_names(parameters: Iterable[str], columns: Iterable[str], block: str) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mlefit._blocks.rules import Row, call, needing
+from mlefit._blocks.integrals import log_mass, support_start
+from mlefit._blocks.rules import Row, at_point, call, needing
 from mlefit._errors import ModelError
 from mlefit._model.model import Model
 from mlefit.special._derivatives import Real, as_float
@@ -47,17 +48,6 @@ def has_tails(model: Model) -> bool:
     return model.log_cdf is not None or model.log_survival is not None
 
 
-def require_tails(model: Model, block: str) -> None:
-    """Refuse a model whose intervals have no known probability."""
-    if not has_tails(model):
-        arguments = ", ".join([model.response, *model.parameters])
-        raise ModelError(
-            f"ml.{block} needs the CDF or survival function of {model.name}. Attach one or both, "
-            f"as in model.replace(log_cdf=lambda {arguments}: ..., log_survival=...); if it is "
-            "made of other models, attach them to those."
-        )
-
-
 def complement(log_probability: jax.Array) -> jax.Array:
     """log(1 - p) from log(p), with zero derivatives once p reaches one."""
     certain = log_probability >= 0
@@ -70,13 +60,6 @@ def log_sum(terms: jax.Array) -> jax.Array:
     return jnp.where(empty, -jnp.inf, jax.nn.logsumexp(jnp.where(empty, 0.0, terms)))
 
 
-def at_point(model: Model, row: Row, point: Real) -> Row:
-    """The row with another response, still an integer if the model indexes by it."""
-    kind = jnp.result_type(row.get(model.response, 0.0), 0)
-    indexes = model.discrete and jnp.issubdtype(kind, jnp.integer)
-    return row | {model.response: jnp.asarray(point, jnp.int64 if indexes else jnp.float64)}
-
-
 def log_tail(model: Model, row: Row, point: Real, upper: bool) -> jax.Array:
     """log P(Y > point) or log P(Y <= point), for any point including the infinities."""
     wanted, other = ("log_survival", "log_cdf") if upper else ("log_cdf", "log_survival")
@@ -85,7 +68,11 @@ def log_tail(model: Model, row: Row, point: Real, upper: bool) -> jax.Array:
     point = as_float(point)
     infinite = jnp.isinf(point)
     inside = jnp.where(infinite, 1.0, jnp.floor(point) if model.discrete else point)
-    value = call(model, wanted, needing(at_point(model, row, inside), ~infinite))
+    if has_tails(model):
+        value = call(model, wanted, needing(at_point(model, row, inside), ~infinite))
+    else:
+        ends = (inside, math.inf) if upper else (support_start(model, row), inside)
+        value = log_mass(model, needing(row, ~infinite), *ends)
     return jnp.where(infinite, jnp.where((point > 0) == upper, -jnp.inf, 0.0), value)
 
 
@@ -108,6 +95,8 @@ def log_between(model: Model, row: Row, low: Real | None, high: Real | None) -> 
 
 def log_mass_and_tail(model: Model, row: Row, low: Real, high: Real) -> tuple[jax.Array, jax.Array]:
     """log P(low < Y <= high), and the log of the tail of which it was found as a part."""
+    if not has_tails(model):
+        return (mass := log_mass(model, row, low, high)), mass
     ends = jnp.stack([as_float(low), as_float(high)])
     below, above = jax.vmap(lambda end: both_tails(model, row, end))(ends)
     tails = (below[0], above[0]), (below[1], above[1])

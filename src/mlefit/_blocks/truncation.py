@@ -1,5 +1,6 @@
-"""A model of rows that were recorded only because the response fell between limits."""
+"""A density divided by its mass between limits, as for rows that were recorded only there."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from mlefit._blocks.intervals import inside_censoring
 from mlefit._blocks.rules import (
     INTERVAL,
     Row,
+    at_point,
     call,
     check_names,
     independent,
@@ -23,12 +25,13 @@ from mlefit._blocks.tails import (
     Limit,
     both_tails,
     checked_limits,
+    has_tails,
     just_below,
     limit_in,
     log_between,
     log_difference,
-    require_tails,
 )
+from mlefit._blocks.zeros import ZERO
 from mlefit._errors import ModelError
 from mlefit._model.model import Model, check_discreteness_known
 from mlefit.special._derivatives import Real, as_float
@@ -42,36 +45,62 @@ def truncated(model: Model, *, lower: Limit = None, upper: Limit = None) -> Mode
     """The model given that the response is from `lower` to `upper`, ends included.
 
     Each limit is a number or a column's name; a column may be infinite in some rows. Late entry
-    to a survival study is `lower="entry"`, and a count that cannot be zero is `lower=1`. The model
-    needs `log_cdf` or `log_survival`.
+    to a survival study is `lower="entry"`, and a count that cannot be zero is `lower=1`. The
+    density is integrated, unless the model has `log_cdf` or `log_survival`.
     """
     window = checked_limits("truncated", lower=lower, upper=upper)
     if window == (None, None):
         raise ModelError("ml.truncated needs a finite limit: give lower=, upper= or both.")
-    return inside_censoring(independent(model, "truncated"), lambda m: _truncate(m, window))
+    model = independent(model, "truncated", keeps_penalty=True)
+    return inside_censoring(model, lambda latent: _truncate(latent, window, "truncated"))
 
 
-def _truncate(model: Model, window: Window) -> Model:
-    require_tails(model, "truncated")
+def normalized(model: Model, *, lower: Limit = None, upper: Limit = None) -> Model:
+    """A density that is known up to a constant, divided by its integral from `lower` to `upper`.
+
+    If the model is `discrete` that is the sum over the whole numbers, ends included. Each limit
+    is a number or a column's name, and by default there is none. NaN counts as no mass.
+    """
+    low, high = checked_limits("normalized", lower=lower, upper=upper)
+
+    def divided(latent: Model) -> Model:
+        if ZERO in latent.parameters and not latent.discrete:
+            raise ModelError(
+                "An integral would miss the mass at zero. Apply ml.normalized first, and "
+                "ml.hurdle to the result."
+            )
+        if has_tails(latent):
+            return (
+                _truncate(latent, (low, high), "normalized")
+                if (low, high) != (None, None)
+                else latent
+            )
+        window = -np.inf if low is None else low, np.inf if high is None else high
+        return _truncate(latent, window, "normalized")
+
+    return inside_censoring(independent(model, "normalized", keeps_penalty=True), divided)
+
+
+def _truncate(model: Model, window: Window, block: str) -> Model:
     named = [limit for limit in window if isinstance(limit, str)]
     if model.response in named:
         raise ModelError(f"The response {model.response!r} cannot be its own truncation limit.")
     columns = merged(model.columns, named)
-    check_names(model.parameters, columns, "truncated")
+    check_names(model.parameters, columns, block)
     demands = [model.support_description] if model.support else []
     demands += [
         f"{words} {limit!r}" if isinstance(limit, str) else f"{words} {limit:g}"
         for words, limit in zip(("at least", "at most"), window)
-        if limit is not None
+        if limit not in (None, -np.inf, np.inf)
     ]
     return model.replace(
-        name=f"truncated({model.name})",
+        name=f"{block}({model.name})",
         columns=columns,
         optional_columns=tuple(name for name in model.optional_columns if name not in columns),
         infinite_columns=merged(model.infinite_columns, named),
         log_density=rule(_log_density, model, window),
         support=rule(_support, model, window),
-        support_description=" and ".join(demands),
+        support_description=" and ".join(demands) or model.support_description,
         sampler=rule(_draw, model, window),
         log_cdf=rule(_log_cdf, model, window),
         log_survival=rule(_log_survival, model, window),
@@ -118,6 +147,18 @@ def _log_survival(model: Model, window: Window, row: Row) -> jax.Array:
 
 def _quantile(model: Model, window: Window, probability: Real, row: Row) -> jax.Array:
     """Found afresh: the model's own quantiles cannot resolve a window far out in a tail."""
+    row = at_point(model, row, 0)  # so that new data need no response
+    lower, upper = _limits(window, row)
+    if model.discrete:
+        lower, upper = jnp.ceil(lower), jnp.floor(upper)
+    return invert(_tails(model, window, row), probability, lower, upper, bool(model.discrete))
+
+
+def _tails(model: Model, window: Window, row: Row) -> Callable[[jax.Array], Tails]:
+    """Both, as a function of the response."""
+    if not has_tails(model):
+        rules = _log_cdf, _log_survival
+        return lambda y: tuple(own(model, window, row | {model.response: y}) for own in rules)  # type: ignore[return-value]
     lower, upper = _limits(window, row)
     ends = jnp.stack([just_below(model, lower), as_float(upper)])
     first, last = zip(*jax.vmap(lambda end: both_tails(model, row, end))(ends))
@@ -127,9 +168,7 @@ def _quantile(model: Model, window: Window, probability: Real, row: Row) -> jax.
         at = both_tails(model, row, y)
         return log_difference(first, at) - log_mass, log_difference(at, last) - log_mass
 
-    if model.discrete:
-        lower, upper = jnp.ceil(lower), jnp.floor(upper)
-    return invert(tails, probability, lower, upper, bool(model.discrete))
+    return tails
 
 
 def _draw(model: Model, window: Window, key: jax.Array, row: Row) -> jax.Array:
@@ -146,6 +185,6 @@ def _log_membership(model: Model, window: Window, row: Row) -> jax.Array:
 def _support(model: Model, window: Window, columns: Row) -> Array:
     y, (lower, upper) = columns[model.response], _limits(window, columns)
     if y.ndim != 1:
-        raise ModelError(f"ml.truncated needs one number per row in column {model.response!r}.")
+        raise ModelError(f"{model.name} needs one number per row in column {model.response!r}.")
     check_discreteness_known(model, y)
     return supported(model, columns) & (y >= lower) & (y <= upper)

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._blocks.completion import completed
 from mlefit._blocks.intervals import inside_censoring, log_observed
 from mlefit._blocks.rules import (
     EXACT,
     INTERVAL,
     Row,
+    at_point,
     call,
     check_names,
     independent,
@@ -22,7 +24,7 @@ from mlefit._blocks.rules import (
     starts,
     supported,
 )
-from mlefit._blocks.tails import at_point, complement, has_tails, log_sum, log_tail
+from mlefit._blocks.tails import complement, has_tails, log_sum, log_tail
 from mlefit._errors import ModelError
 from mlefit._model.constraints import unit_interval
 from mlefit._model.model import Model, check_discreteness_known
@@ -39,7 +41,7 @@ def zero_inflated(model: Model) -> Model:
 
     The components, for membership probabilities, are the extra zeros and then the counts.
     """
-    if not independent(model, "zero_inflated").discrete:
+    if not independent(model, "zero_inflated", keeps_penalty=True).discrete:
         raise ModelError(
             f"ml.zero_inflated needs a model of counts. If {model.name} is one, say so with "
             "model.replace(discrete=True). If it is continuous, use ml.hurdle."
@@ -52,19 +54,19 @@ def hurdle(model: Model) -> Model:
 
     The model may be continuous. One of counts must have `discrete=True`.
     """
-    return inside_censoring(independent(model, "hurdle"), lambda m: _with_zeros(m, "hurdle"))
+    model = independent(model, "hurdle", keeps_penalty=True)
+    return inside_censoring(model, lambda latent: _with_zeros(latent, "hurdle"))
 
 
 def _with_zeros(model: Model, block: str) -> Model:
     check_names([*model.parameters, ZERO], model.columns + model.optional_columns, block)
-    excludes = block == "hurdle" and bool(
-        model.discrete
-    )  # whether the model's own zeros are removed
+    excludes = block == "hurdle" and bool(model.discrete)  # the model's own zeros are removed
+    model = model if model.discrete else completed(model)  # an integral would miss the zeros
     tails = has_tails(model)
     if model.discrete:
         quantile = rule(_count_quantile, model, excludes) if tails else None
     else:
-        quantile = rule(_continuous_quantile, model) if tails and model.quantile else None
+        quantile = rule(_continuous_quantile, model) if tails else None
     if excludes:
         sampler = rule(_draw_by_inversion, model) if tails else None
     else:

@@ -43,10 +43,11 @@ def read_table(
     place: str = "",
     allow_empty: bool = False,
     levels: Labels | None = None,
+    many: bool = False,
 ) -> tuple[Model, Table]:
     """Check and copy the data. The model comes back with the designs it learnt from them.
 
-    `groups` labels clusters or data sets. With `stacked`, the first axis runs over data sets.
+    `groups` labels clusters, or data sets if there are `many`; if `stacked`, the first axis does.
     `levels` has the labels of an earlier table, whose coding these data are to follow.
     """
     if missing not in ("raise", "drop"):
@@ -90,7 +91,16 @@ def read_table(
     )
     model, table = _with_columns(model, table, columns, levels)
     check_support(model, table)
-    return model, table
+    return model, with_bin_summaries(model, table, table.groups if many else None)
+
+
+def with_bin_summaries(model: Model, table: Table, sets: Array | None) -> Table:
+    """The table with what each bin needs to know of its histogram, if it holds bins."""
+    if model.bin_summaries is None:
+        return table
+    sets = np.zeros(len(table), dtype=int) if sets is None else sets
+    summaries = call_by_name(model.bin_summaries, table.columns, sets, table.name_rows)
+    return replace(table, columns={**table.columns, **summaries})
 
 
 def regroup(model: Model, table: Table, groups: Any) -> Table:
@@ -109,8 +119,11 @@ def regroup(model: Model, table: Table, groups: Any) -> Table:
         )
     if any(len(missing_rows(column)) for column in columns.values()):
         raise DataError(_CHANGED)
-    fresh = _with_columns(model, table, columns, table.labels)[1].columns
-    if not all(name in fresh and same_values(fresh[name], v) for name, v in table.columns.items()):
+    fresh = _with_columns(model, table, columns, table.labels)[1]
+    fresh = with_bin_summaries(model, fresh, None)
+    if not all(
+        k in fresh.columns and same_values(fresh.columns[k], v) for k, v in table.columns.items()
+    ):
         raise DataError(_CHANGED)
     return _with_groups(table, labels, titles[GROUPS])
 

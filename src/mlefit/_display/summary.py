@@ -24,7 +24,8 @@ def summarize(fit: Record) -> Report:
             row[2:] = "---"
         row.append("fixed" if error == 0 else reasons.get(row[0], ""))
 
-    count = f"Observations {fit.n_observations:,.12g}    Free parameters {fit.n_parameters}"
+    kind, k = "Free" if fit.penalty is None else "Effective", round(fit.n_parameters, 2)
+    count = f"Observations {fit.n_observations:,.12g}    {kind} parameters {k}"
     if fit.n_dropped:
         count += f"    Incomplete rows dropped {fit.n_dropped:,}"
     height = f"Log-likelihood {fit.loglik:z.2f}    AIC {fit.aic:z.2f}    BIC {fit.bic:z.2f}"
@@ -33,13 +34,28 @@ def summarize(fit: Record) -> Report:
     report = Report(
         f"Maximum-likelihood fit: {fit.model_name}",
         "Converged" if fit.ok else words(fit.problems[0].kind).upper(),
-        [*(problem.message for problem in fit.problems), count, height],
+        [*(problem.message for problem in fit.problems), count, height, *_composition(fit)],
         [*estimate_header(), ""],
         rows,
         _methods(fit),
     )
     report = with_df(report, fit._df)
     return replace(report, below=[*report.below, *_remarks(fit)])
+
+
+def _composition(fit: Record) -> list[str]:
+    lines = [
+        f"Part {name}: observations {part.n_observations:,.12g}, log-likelihood {part.loglik:z.2f}"
+        for name, part in fit.parts.items()
+    ]
+    if fit.deviance is not None:
+        lines.append(f"Deviance {fit.deviance:z.2f} on {fit.deviance_df:.4g} degrees of freedom")
+    if fit.penalty is not None:
+        lines.append(
+            f"Penalised: the errors include a penalty of {fit.penalty:z.2f}, and the "
+            "log-likelihood leaves it out."
+        )
+    return lines
 
 
 def _methods(fit: Record) -> list[str]:

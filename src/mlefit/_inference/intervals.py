@@ -15,7 +15,17 @@ from mlefit._display.report import (
     estimate_rows,
     with_df,
 )
+from mlefit._errors import ModelError
 from mlefit._likelihood.entries import Entries
+
+
+def two_sided(level: float, side: str) -> float:
+    """The level of the interval that has a one-sided limit as its end."""
+    if side == "both":
+        return level
+    if not 0.5 < level < 1:
+        raise ModelError(f"A one-sided level must be between 0.5 and 1; got {level!r}.")
+    return 2 * level - 1
 
 
 def remark(status: Sequence[str]) -> str:
@@ -64,7 +74,14 @@ class Intervals(Displayed, dict[str, tuple[Value, Value]]):
         notes: tuple[str, ...] = (),
         better_fit: Any = None,
         df: Array | None = None,
+        side: str = "both",
     ) -> None:
+        if side != "both":
+            method, other = f"{side} limit, {method}", int(side == "lower")
+            opened = np.isin(np.arange(len(values)), shown) & (ends[:, 0] != ends[:, 1])
+            ends[opened, other] = (entries.low, entries.high)[other][opened]
+            if status is not None:
+                status[opened, other] = np.where(np.isinf(ends[opened, other]), "open", "bound")
         low, high = (entries.split(read_only(end.copy())) for end in ends.T)
         wanted = np.isin(np.arange(len(values)), shown)
         super().__init__(

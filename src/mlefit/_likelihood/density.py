@@ -75,14 +75,22 @@ class Density:
         return self._variants[change]
 
 
-def trace_density(model: Model, layout: Layout, table: Table) -> Density:
+def trace_density(model: Model, layout: Layout, table: Table, uses_all: bool = True) -> Density:
     """The density as it is now, sharing all that was made for any earlier identical one."""
     first, shapes = 0 if model.joint else 1, layout.entries.shapes
     columns = [(k, v.shape[first:], v.dtype.char) for k, v in table.columns.items()]
     known = fingerprint(model.log_density)
-    key = known and (known, model.joint, *shapes.items(), *columns, table.booleans)
+    key = known and (
+        known,
+        model.joint,
+        *model.parameters,
+        *shapes.items(),
+        *columns,
+        table.booleans,
+    )
     density = remembered(key, lambda: _trace(model, shapes, table, transparent=known is not None))
-    if unused := [p.name for p in layout.pieces if p.size and p.name not in density.used]:
+    own = (p.name for p in layout.pieces if p.size and p.name in model.parameters and uses_all)
+    if unused := [name for name in own if name not in density.used]:
         raise ModelError(
             f"The result of {model.name} does not depend on {listing(map(repr, unused))}, which "
             "is declared but unused. Use it in the log-density, or remove it."
@@ -119,9 +127,9 @@ def _trace(
     model: Model, shapes: Mapping[str, tuple[int, ...]], table: Table, transparent: bool
 ) -> Density:
     def density(*inputs: Any) -> Any:
-        return _checked_result(
-            model, model.log_density(**dict(zip([*shapes, *table.columns], inputs)))
-        )
+        values = dict(zip([*shapes, *table.columns], inputs))
+        own = {name: values[name] for name in (*model.parameters, *table.columns)}
+        return _checked_result(model, model.log_density(**own))
 
     def columns(types: Types) -> tuple[Column, ...]:
         first = 0 if model.joint else 1

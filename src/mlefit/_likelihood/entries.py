@@ -160,6 +160,10 @@ def resolve(model: Model, table: Table) -> tuple[dict[str, Constraint], Entries]
             constraint if shape == constraint.shape else constraint.with_shape(shape)
         )
     _check_size(model, table, {name: constraint.size for name, constraint in constraints.items()})
+    return constraints, _labelled(constraints, axes)
+
+
+def _labelled(constraints: Mapping[str, Constraint], axes: Mapping[str, Axes]) -> Entries:
     labels: list[str] = []
     low: list[float] = []
     high: list[float] = []
@@ -169,7 +173,29 @@ def resolve(model: Model, table: Table) -> tuple[dict[str, Constraint], Entries]
         for ends, end in zip((low, high), constraint.bounds()):
             ends += np.full(constraint.shape, end, dtype=float).ravel().tolist()
     shapes = {name: constraint.shape for name, constraint in constraints.items()}
-    return constraints, Entries(shapes, tuple(labels), np.array(low), np.array(high), axes)
+    return Entries(shapes, tuple(labels), np.array(low), np.array(high), axes)
+
+
+def resolve_parts(
+    parts: Mapping[str, tuple[Model, Table]],
+) -> tuple[dict[str, Constraint], Entries]:
+    """`resolve` for several models, whose parameters of one name must be one."""
+    constraints: dict[str, Constraint] = {}
+    axes: dict[str, Axes] = {}
+    for part, (model, table) in parts.items():
+        own, entries = resolve(model, table)
+        for name, constraint in own.items():
+            constraints.setdefault(name, constraint)
+            known = axes.setdefault(name, entries.axes[name])
+            if list(map(list, known)) != list(map(list, entries.axes[name])):
+                raise DataError(
+                    f"{name!r} is shared, but in part {part!r} it has the entries "
+                    f"{listing(entries.labels[entries.slices[name]])}, unlike in an earlier part. "
+                    "Give the parts the same columns and levels, or rename it in one."
+                )
+    if (size := sum(c.size for c in constraints.values())) > (limit := most_parameters(True)):
+        raise ModelError(f"The parts have {size:,} parameters in all; the limit is {limit:,}.")
+    return constraints, _labelled(constraints, axes)
 
 
 def _check_size(model: Model, table: Table, sizes: Mapping[str, int]) -> None:

@@ -17,6 +17,7 @@ from mlefit._backend.xla_rows import missing_derivatives
 from mlefit._base import Array
 from mlefit._errors import DataError, ModelError, listing
 from mlefit._likelihood.density import Density
+from mlefit._likelihood.exactness import without_integrals
 from mlefit._trace import jaxprs
 from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr, Marks
 from mlefit._trace.parameters import traced_values
@@ -24,6 +25,11 @@ from mlefit._trace.parameters import traced_values
 if TYPE_CHECKING:
     from mlefit._likelihood.rows import RowLikelihood
 
+WHOLE_DENSITY = (
+    "To be integrated, a density must fall away in its tails, and be -inf or NaN outside its "
+    "support. ml.normalized(model, lower=..., upper=...) sets the support and supplies the "
+    "constant; constrain any parameter whose sign decides whether the tails fall."
+)
 _FAR_OUT_OF_RANGE = -(2**30)
 
 
@@ -98,6 +104,11 @@ def _wraps_negative_index(addition: Equation, jaxpr: Jaxpr) -> bool:
 
 def check_indexes(likelihood: RowLikelihood, points: Array) -> None:
     """Refuse data whose codes JAX would clamp or wrap. There is one point for each data set."""
+    for part in likelihood.parts.values():
+        _check_indexes(part, points)
+
+
+def _check_indexes(likelihood: RowLikelihood, points: Array) -> None:
     strict = likelihood.variant(_strict_indexing)
     if strict is None:
         return
@@ -126,9 +137,15 @@ def check_indexes(likelihood: RowLikelihood, points: Array) -> None:
     likelihood.map(check)
 
 
-def impossible_rows(likelihood: RowLikelihood, points: Array) -> DataError:
+def impossible_rows(likelihood: RowLikelihood, points: Array) -> DataError | ModelError:
     """The error for data that none of the points, the most promising first, could explain."""
     check_indexes(likelihood, points[:1])
+    plain = likelihood.function.has_integral and likelihood.variant(without_integrals)
+    if plain and np.isfinite(plain.values(points)).any():
+        return ModelError(
+            f"Under every parameter value tried, an integral of {likelihood.model.name} diverges, "
+            f"is zero, or shows that the density is incomplete. {WHOLE_DENSITY}"
+        )
 
     def find(part: RowLikelihood) -> tuple[int, int, str]:
         faults = np.array([~np.isfinite(part.contributions(point)) for point in points])
@@ -167,11 +184,6 @@ def explain_derivatives(likelihood: RowLikelihood, point: Array) -> str:
         )
     found = [text for text in likelihood.map(lambda part: _nan_derivative(part, point)) if text]
     return found[0] if found else f"JAX's derivatives of {likelihood.model.name} are not finite"
-
-
-def no_derivatives(likelihood: RowLikelihood, point: Array) -> ModelError:
-    """The error for a model that is finite but cannot be climbed."""
-    return ModelError(f"{explain_derivatives(likelihood, point)}.")
 
 
 def _nan_derivative(likelihood: RowLikelihood, point: Array) -> str:

@@ -20,6 +20,7 @@ from mlefit._errors import DataError, ModelError, import_extra
 from mlefit._likelihood.density import Density, check_types, trace_density
 from mlefit._likelihood.layout import Layout
 from mlefit._likelihood.rows import RowLikelihood
+from mlefit._likelihood.terms import Terms
 from mlefit._model.model import Model
 
 _T = TypeVar("_T")
@@ -152,8 +153,10 @@ class Partitions:
 class PartitionedLikelihood(RowLikelihood):
     """Its `table` is only a sample; all sums run over the partitions."""
 
-    def __init__(self, source: Partitions, layout: Layout, density: Density, table: Table) -> None:
-        super().__init__(source.model, layout, density, table)
+    def __init__(
+        self, source: Partitions, layout: Layout, density: Density, table: Table, terms: Terms
+    ) -> None:
+        super().__init__(source.model, layout, density, table, None, terms)
         self.source, self.n_rows, self.n_dropped = source, int(source.lengths.sum()), source.dropped
         total = self.n_rows if table.sampling else source.total
         self.n_observations = int(total) if total % 1 == 0 else float(total)
@@ -173,13 +176,15 @@ class PartitionedLikelihood(RowLikelihood):
         )
 
     def with_layout(self, layout: Layout) -> RowLikelihood:
-        return PartitionedLikelihood(self.source, layout, self.density, self.table)
+        return PartitionedLikelihood(
+            self.source, layout, self.density, self.table, self.terms.with_layout(layout)
+        )
 
     def with_groups(self, groups: Any) -> RowLikelihood:
         source = Partitions(self.model, self.source.data, {**self.source.given, "groups": groups})
         if not np.array_equal(source.lengths, self.source.lengths):
             raise DataError("Some cluster labels are missing. Pass cluster= to a new ml.fit.")
-        return PartitionedLikelihood(source, self.layout, self.density, self.table)
+        return PartitionedLikelihood(source, self.layout, self.density, self.table, self.terms)
 
     def take(self, rows: Array) -> Table:
         return self.source.take(rows)
@@ -187,7 +192,7 @@ class PartitionedLikelihood(RowLikelihood):
     def map(self, function: Callable[[RowLikelihood], _T]) -> list[_T]:
         return [part for part in self.source.compute(self.job, function) if part is not None]
 
-    def total(self, method: str, points: Array, *rest: Array | None) -> Sequence[Array]:
+    def row_totals(self, method: str, points: Array, *rest: Array | None) -> Sequence[Array]:
         parts = self.source.tasks(self.job, lambda part: part.total(method, points, *rest))
         add = self.source.dask.delayed(_sum, pure=False)
         # A fixed tree keeps the order of addition, whichever worker finishes first.

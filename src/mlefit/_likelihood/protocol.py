@@ -62,13 +62,16 @@ class Likelihood(Landscape, Protocol):
     def coefficients(self) -> Array:
         """Which coordinates act only through a linear predictor."""
 
+    def event_totals(self) -> Mapping[str, float]:
+        """For each parameter that is a yield, the number of events that it is a part of."""
+
     def has_one_maximum(self, point: Array) -> bool:
         """Whether the density's form rules out a maximum other than the one at this point."""
 
     def score_spread(self, point: Array, basis: Array) -> Array:
         """The scores' sum of squares along a maximum's basis: the identity, if the model fits."""
 
-    def impossible(self, points: Array) -> DataError:
+    def impossible(self, points: Array) -> DataError | ModelError:
         """The error for data that none of the points, the most promising first, could explain."""
 
     def not_differentiable(self, point: Array) -> ModelError:

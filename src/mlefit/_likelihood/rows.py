@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -22,11 +23,13 @@ from mlefit._likelihood.density import Density
 from mlefit._likelihood.layout import Layout
 from mlefit._likelihood.nudging import with_nudged_sums
 from mlefit._likelihood.protocol import Derivatives
+from mlefit._likelihood.terms import Terms
 from mlefit._model.model import Model, call_by_name
 from mlefit._trace.jaxprs import Jaxpr
 
 _T = TypeVar("_T")
 _SMALLEST_SAMPLE, _ROWS_PER_PARAMETER, _GROWTH = 1024, 8, 16
+_NO_TERMS = Terms()
 _SKETCH = 128  # rows
 _EXAMPLE_NUMBERS = 2**15
 
@@ -45,9 +48,11 @@ class RowLikelihood:
         density: Density,
         table: Table,
         lengths: Array | None = None,
+        terms: Terms = _NO_TERMS,
     ) -> None:
         self.model, self.layout, self.density, self.table = model, layout, density, table
-        self.lengths = lengths
+        self.lengths, self.terms = lengths, terms
+        self.sampling, self.weight_scale = table.sampling, table.weight_scale
         self.function = RowFunction.of(density.frozen, layout.pieces, density.columns, model.joint)
         self.size = layout.size
         self.n_sets = 1 if lengths is None else len(lengths)
@@ -82,6 +87,20 @@ class RowLikelihood:
         return not self.model.joint or bool(self.function.shape)
 
     @property
+    def is_one_unit(self) -> bool:
+        """Whether the data are a single observation, or count as one."""
+        return self.n_observations == self.n_sets or not self.has_scores
+
+    @property
+    def parts(self) -> Mapping[str, "RowLikelihood"]:
+        """The independent data sets that have a model each."""
+        return {"": self}
+
+    def with_parts(self, change: Callable[["RowLikelihood"], "RowLikelihood"]) -> "RowLikelihood":
+        """The same model with each part changed, as to other rows."""
+        return change(self)
+
+    @property
     def has_groups(self) -> bool:
         return self.table.groups is not None
 
@@ -101,7 +120,8 @@ class RowLikelihood:
 
     def with_layout(self, layout: Layout) -> "RowLikelihood":
         """The same model and rows in other coordinates."""
-        return RowLikelihood(self.model, layout, self.density, self.table)
+        terms = self.terms.with_layout(layout)
+        return RowLikelihood(self.model, layout, self.density, self.table, None, terms)
 
     def variant(self, change: Callable[[Density], Jaxpr | None]) -> "RowLikelihood | None":
         """The rows in memory under a rewritten density, or None if the change does not apply."""
@@ -115,9 +135,23 @@ class RowLikelihood:
         """The same likelihood with cluster labels, given for the rows that the user passed."""
         return self.on(regroup(self.model, self.table, groups))
 
+    def rows_as_groups(self) -> "RowLikelihood":
+        """The same likelihood with each observation a cluster of its own."""
+        self.need_memory("A part without clusters, beside one that has them,")
+        if self.table.weights is not None:
+            raise DataError(f"Give {self.model.name} clusters too, as it has weights.")
+        labels = tuple(object() for _ in range(self.n_rows))
+        return self.on(replace(self.table, groups=np.arange(self.n_rows), group_levels=labels))
+
+    def _sample(self, table: Table) -> "RowLikelihood":
+        sample = self.on(table)
+        sample.terms = self.terms.scaled(sample.n_observations / self.n_observations)
+        return sample
+
     def on(self, table: Table, lengths: Array | None = None) -> "RowLikelihood":
         """The same model on other rows."""
-        likelihood = RowLikelihood(self.model, self.layout, self.density, table, lengths)
+        given = self.model, self.layout, self.density
+        likelihood = RowLikelihood(*given, table, lengths, self.terms)
         likelihood.on_evaluation = self.on_evaluation
         return likelihood
 
@@ -152,11 +186,11 @@ class RowLikelihood:
             self._samples[seed] = []
             for size in sizes:
                 rows = (np.arange(size) + rng.random(size)) * (larger.n_rows / size)
-                larger = self.on(larger.take(rows.astype(int)))
+                larger = self._sample(larger.take(rows.astype(int)))
                 self._samples[seed].insert(0, larger)
         return self._samples[seed]
 
-    def _spread(self, count: int) -> Array:
+    def spread(self, count: int) -> Array:
         """The positions of at most so many rows in memory, evenly spaced."""
         count = min(count, len(self.table))
         return np.arange(count) * (len(self.table) - 1) // max(count - 1, 1)
@@ -164,10 +198,10 @@ class RowLikelihood:
     def sketch(self) -> "RowLikelihood":
         if self.model.joint or self.n_rows < 2 * _SKETCH:
             return self
-        return self.on(self.table.take(self._spread(_SKETCH)))
+        return self._sample(self.table.take(self.spread(_SKETCH)))
 
     def example_rows(self) -> Mapping[str, Array]:
-        rows = self._spread(
+        rows = self.spread(
             min(_SMALLEST_SAMPLE, max(_SKETCH, _EXAMPLE_NUMBERS // self.table.width))
         )
         columns = dense_rows(self.table.columns, rows)
@@ -176,19 +210,41 @@ class RowLikelihood:
     def suggested_starts(self) -> Array:
         layout, points = self.layout, []
         if self.model.start is not None:
-            columns = {"weights": self.table.row_weights, **self.table.columns}
+            columns = {"weights": self.table.row_weights * self._scale(), **self.table.columns}
             given = call_by_name(self.model.start, columns)
             for start in [given] if isinstance(given, Mapping) else given:
                 usable = {k: v for k, v in start.items() if np.isfinite(v).all()}
                 points.append(layout.free(layout.entries.read(usable, "The model's start")))
         return np.reshape(points, (len(points), self.size))
 
+    def _scale(self) -> float:
+        """How many of the user's events one unit of weight in the table stands for."""
+        return (
+            self.n_observations / self.table.n_observations / self.terms.share if self.terms else 1
+        )
+
+    def event_totals(self) -> Mapping[str, float]:
+        if not (yields := self.model.yields):
+            return {}
+        counts = 1 if self.model.is_extended else self.table.columns[self.model.response]
+        return dict.fromkeys(yields, float((self.table.row_weights * counts).sum() * self._scale()))
+
+    def reads(self) -> Array:
+        """Which coordinates are of this model's own parameters."""
+        pieces = self.layout.pieces
+        return np.repeat(
+            [p.name in self.model.parameters for p in pieces], [p.size for p in pieces]
+        )
+
     def coefficients(self) -> Array:
         return self.function.coefficients
 
-    def has_one_maximum(self, point: Array) -> bool:
+    def has_one_maximum(self, point: Array, concave: bool = False) -> bool:
         given = point, self.layout.fixed, self.layout.logarithmic, self.table.columns
-        return shape.has_one_maximum(self.function, *given, len(self.table))
+        found = shape.has_one_maximum(
+            self.function, *given, len(self.table), concave or bool(self.terms)
+        )
+        return found and self.terms.are_concave(point, self.layout)
 
     def extreme_sets(self) -> Array:
         """The data sets that hold the least or the greatest of something that the kernel reads."""
@@ -202,7 +258,21 @@ class RowLikelihood:
             squares = [(s.T if weights is None else s.T * weights[at]) @ s for at, s in blocks]
             return np.sum(squares, axis=0)
 
-        return np.sum(self.map(total), axis=0) if self.has_scores else np.eye(self.size)
+        if not self.has_scores:
+            return self.information(point, basis)
+        return np.sum(self.map(total), axis=0) + self.penalty(point, basis)
+
+    def information(self, point: Array, basis: Array) -> Array:
+        """Minus the Hessian, along a basis."""
+        return -self.derivatives(point[None], None, basis[None]).hessian[0]
+
+    def penalty(self, point: Array, basis: Array | None = None) -> Any:
+        """See `Terms.penalty`."""
+        return self.terms.penalty(point, self.layout.fixed, basis)
+
+    def known_information(self, point: Array, basis: Array) -> Any:
+        """The part of the information that no row's score shows."""
+        return self.penalty(point, basis)
 
     def formula_error(self, points: Array, sets: Array | None = None) -> Array:
         if not len(points):
@@ -211,24 +281,41 @@ class RowLikelihood:
         def total(part: RowLikelihood) -> tuple[Array, Array]:
             return part.variant(with_nudged_sums).partial_values(points, sets)  # type: ignore[union-attr]
 
-        values, (moved, lost) = self.values(points, sets), np.sum(self.map(total), axis=0)
+        values, impossible = self.row_totals("values", points, sets)
+        moved, lost = np.sum(self.map(total), axis=0)
         # On the edge of a support a nudge makes a row or two impossible, which loses no digits.
         edge = (lost > 0) & (lost < self.n_observations / self.n_sets / 4)
-        return np.where(edge | ~np.isfinite(values), 0, np.abs(moved - values))
+        return np.where(edge | (impossible > 0) | ~np.isfinite(values), 0, np.abs(moved - values))
 
-    def impossible(self, points: Array) -> DataError:
+    def impossible(self, points: Array) -> DataError | ModelError:
+        if self.terms and not self.row_totals("values", points, None)[1].all():
+            return self.impossible_penalty()
         return faults.impossible_rows(self, points)
 
+    def impossible_penalty(self) -> ModelError:
+        return ModelError(
+            f"The penalty of {self.model.name} is not finite at any value tried that the data "
+            "allow. Check its formula, or give a start at which it is finite."
+        )
+
+    def explain_derivatives(self, point: Array) -> str:
+        return faults.explain_derivatives(self, point)
+
     def not_differentiable(self, point: Array) -> ModelError:
-        return faults.no_derivatives(self, point)
+        return ModelError(f"{self.explain_derivatives(point)}.")
 
     def map(self, function: Callable[["RowLikelihood"], _T]) -> list[_T]:
         """Apply a function to each part of the rows that is in one memory, in order."""
         return [function(self)]
 
-    def total(self, method: str, points: Array, *rest: Array | None) -> Sequence[Array]:
+    def row_totals(self, method: str, points: Array, *rest: Array | None) -> Sequence[Array]:
         """See `Rows.total`."""
         return self.rows.total(method, points, self.layout.fixed, *rest)
+
+    def total(self, method: str, points: Array, *rest: Array | None) -> Sequence[Array]:
+        """Those, with the terms that count once."""
+        sums = self.row_totals(method, points, *rest)
+        return self.terms.added(sums, method, points, self.layout.fixed, *rest[1:])
 
     def partial_values(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
         """The log-likelihood of the rows where it is finite, and the weight of the other rows."""
@@ -298,6 +385,9 @@ class RowLikelihood:
 
     def traced(self, point: Any) -> Any:
         """The log-likelihood as a JAX function."""
+        return self.traced_rows(point) + self.terms.traced(point, self.layout.fixed)
+
+    def traced_rows(self, point: Any) -> Any:
         self.need_memory("An optimizer that traces the objective, as optax's line searches do,")
         columns = [typed(self.table.columns[c.name], c.dtype) for c in self.density.columns]
         weights = self.table.row_weights

@@ -15,6 +15,9 @@ from mlefit._model.constraints import Constraint
 from mlefit._model.designs import Design
 from mlefit._model.functions import Function, arguments_of, make_findable
 
+# Columns of a histogram: the weight of one event, and the log-density at a perfect fit.
+WORTH, SATURATED = "(worth)", "(saturated)"
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -41,6 +44,8 @@ class Model:
             are all whole and the answer matters.
         multivariate: whether the response is a vector, so that a table of variables can be it.
         infinite_columns: columns in which an infinity is meant, such as an open interval's end.
+
+    The other attributes are set by `ml.combine`, `ml.penalized`, `ml.extended` and `ml.binned`.
     """
 
     log_density: Function
@@ -65,6 +70,12 @@ class Model:
     response_interval: Function | None = None
     uncensored: "Model | None" = None
     multivariate: bool = False
+    parts: tuple[tuple[str, "Model"], ...] = ()
+    penalties: tuple[Function, ...] = ()
+    yields: tuple[str, ...] = ()
+    log_counts: Function | None = None  # takes two ends; each component's expected events there
+    histogram_of: "Model | None" = None
+    bin_summaries: Function | None = None  # the columns that a bin needs of its whole histogram
 
     def __post_init__(self) -> None:
         if not self.response and self.columns:
@@ -72,6 +83,15 @@ class Model:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.log_density(*args, **kwargs)
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether the rows are events, whose number is itself an observation."""
+        return bool(self.yields) and self.histogram_of is None
+
+    @property
+    def is_penalized(self) -> bool:
+        return bool(self.penalties) or any(part.penalties for _, part in self.parts)
 
     def replace(self, **changes: Any) -> "Model":
         """A copy with other attributes, such as a rule for starts or a sampler."""

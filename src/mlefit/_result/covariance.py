@@ -53,9 +53,8 @@ def choose_estimator(
     likelihood: RowLikelihood, kind: Any, lags: int | None, clustered: bool
 ) -> Estimator:
     """Check a request before any work is done on it."""
-    sampling = likelihood.table.sampling
     if kind is None:
-        kind = "cluster" if clustered else "sandwich" if sampling else "hessian"
+        kind = "cluster" if clustered else "sandwich" if likelihood.sampling else "hessian"
     if not isinstance(kind, str) or kind.lower() not in _NAMES:
         raise ModelError(f"Unknown covariance {kind!r}. {suggestion(kind, list(_NAMES))}")
     kind = "cluster" if clustered and kind.lower() == "sandwich" else kind.lower()
@@ -68,8 +67,9 @@ def choose_estimator(
         )
     if lags is not None and kind != "hac":
         raise ModelError('lags= belongs to covariance="hac". Ask for that, or leave it out.')
-    misaligned = (
-        clustered and likelihood.model.joint and likelihood.n_observations != likelihood.n_rows
+    misaligned = clustered and any(
+        part.model.joint and part.has_groups and part.n_observations != part.n_rows
+        for part in likelihood.parts.values()
     )
     if (kind != "hessian" and not likelihood.has_scores) or misaligned:
         raise ModelError(
@@ -96,11 +96,13 @@ def covariance_root(
     elif estimator.kind == "hessian" or not basis.size:
         return basis, estimator
     elif estimator.kind == "hac":
-        meat = _newey_west_meat(likelihood, point, basis, estimator.lags or 0)
+        lags = estimator.lags or 0
+        meat = np.sum(likelihood.map(lambda part: _newey_west_meat(part, point, basis, lags)), 0)
     else:
-        power = 2 if likelihood.table.sampling and estimator.kind == "sandwich" else 1
+        power = 2 if likelihood.sampling and estimator.kind == "sandwich" else 1
         meat = outer_products(likelihood, point, basis, power)
-    eigenvalues, vectors = np.linalg.eigh(meat)
+    known = likelihood.known_information(point, basis) / likelihood.weight_scale**estimator.robust
+    eigenvalues, vectors = np.linalg.eigh(meat + known)
     if estimator.kind != "opg":
         return basis @ vectors * np.sqrt(np.maximum(eigenvalues, 0)), estimator
     if not eigenvalues[0] > 1e-10 * max(eigenvalues[-1], 1):

@@ -129,9 +129,11 @@ def measure_freedom(
     mixing = information.mixing
     if information.sparse is not None:
         bread = mixing.T @ bread @ mixing
-        meat = mixing.T @ meat @ mixing if likelihood.table.sampling else bread
+        meat = mixing.T @ meat @ mixing if likelihood.sampling else bread
+    known = likelihood.known_information(point, information.basis)
+    bread, meat = bread + known, meat + known
     whitening, colouring, inverse = _powers(meat, edges, -0.5, 0.5, -1)
-    inverse = _powers(bread, edges, -1)[0] if likelihood.table.sampling else inverse
+    inverse = _powers(bread, edges, -1)[0] if likelihood.sampling else inverse
     mixing = whitening if information.sparse is None else mixing @ whitening
     spread = likelihood.layout.push(point, information.basis)
     root = spread @ (inverse @ colouring)
@@ -172,7 +174,8 @@ def may_rest_on_one_unit(solution: Solution, root: Array) -> bool:
 def _remembering(information: WorkingInformation, likelihood: RowLikelihood) -> Rows:
     """Work the rows out once, if they are few or sparse, and in memory."""
     rows = information.rows
-    if information.sparse is None and likelihood.n_rows * likelihood.size > _CACHED_NUMBERS:
+    many = information.sparse is None and likelihood.n_rows * likelihood.size > _CACHED_NUMBERS
+    if many or likelihood.model.parts:
         return rows
     try:
         likelihood.need_memory("Keeping the rows")

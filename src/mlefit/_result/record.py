@@ -13,6 +13,7 @@ from mlefit._base import Array, Value, read_only, row_lengths
 from mlefit._errors import ModelError
 from mlefit._likelihood.entries import Entries
 from mlefit._likelihood.rows import RowLikelihood
+from mlefit._result.composition import Composition, Part, count_observations
 from mlefit._result.covariance import Estimator, covariance_root
 from mlefit._result.freedom import Freedom
 from mlefit._result.leverage import may_rest_on_one_unit, measure_freedom
@@ -53,7 +54,7 @@ class Record:
     model_name: str
     loglik: float
     n_observations: float
-    n_parameters: int  # free and not redundant, as an aliased column's coefficient is
+    n_parameters: float  # free and not redundant; whole, unless a penalty makes some count less
     n_dropped: int
     problems: tuple[FitProblem, ...]
     notes: tuple[str, ...]
@@ -69,6 +70,7 @@ class Record:
     _stored_digests: Mapping[str, str] = field(default_factory=dict)
     _stored_footing: dict[str, Any] | None = None  # what the likelihood is of; not in format 1
     _freedom: Freedom | None = None  # of a robust covariance; not in format 1
+    _composition: Composition = field(default_factory=Composition)
     _source: Source | None = None
 
     @classmethod
@@ -80,13 +82,14 @@ class Record:
         errors_only: bool = False,
     ) -> Self:
         """With `errors_only` the problems and errors are right, but intervals may not be."""
-        layout, table = likelihood.layout, likelihood.table
+        layout = likelihood.layout
         entries, values = layout.entries, read_only(layout.natural(solution.point))
         root, estimator = covariance_root(likelihood, solution, estimator)
 
         def at(point: Array, value: float) -> Point:
             natural = values if point is solution.point else read_only(layout.natural(point))
-            return Point(entries.split(natural), value * table.weight_scale)
+            loglik = (value - likelihood.penalty(point)) * likelihood.weight_scale
+            return Point(entries.split(natural), loglik)
 
         problems = [describe(finding, entries, values) for finding in solution.findings]
         wanted = estimator.robust and (not errors_only or may_rest_on_one_unit(solution, root))
@@ -96,11 +99,13 @@ class Record:
             if labels := tuple(label for label in lost if label not in named):
                 problems.append(few_clusters(labels, clustered=estimator.kind == "cluster"))
         alternatives = [other for finding in solution.findings for other in finding.alternatives]
+        loglik = at(solution.point, solution.value).loglik
+        count = count_parameters(likelihood, solution)
         return cls(
             likelihood.model.name,
-            solution.value * table.weight_scale,
-            likelihood.n_observations,
-            count_parameters(likelihood, solution),
+            loglik,
+            count_observations(likelihood),
+            count,
             likelihood.n_dropped,
             tuple(problems),
             solution.notes + _cautions(likelihood, estimator),
@@ -115,8 +120,9 @@ class Record:
             layout.push(solution.point, root),
             np.reshape(alternatives, (-1, len(values))),
             estimator,
-            table.sampling,
+            likelihood.sampling,
             _freedom=freedom,
+            _composition=Composition.of(likelihood, solution.point, loglik, count),
             _source=Source(likelihood, solution, root),
         )
 
@@ -168,7 +174,31 @@ class Record:
 
     @property
     def bic(self) -> float:
-        return self.aic + self.n_parameters * (math.log(self.n_observations) - 2)
+        return self.aic + self.n_parameters * (math.log(max(self.n_observations, 1)) - 2)
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """Each part's `n_observations` and `loglik`, in a combined fit."""
+        return dict(self._composition.parts)
+
+    @property
+    def penalty(self) -> float | None:
+        """What a penalised fit adds to `loglik`, to give the sum that it maximised."""
+        return self._composition.penalty
+
+    @property
+    def deviance(self) -> float | None:
+        """Twice the gap between a binned fit and a perfect one."""
+        return self._composition.deviance
+
+    @property
+    def deviance_df(self) -> float | None:
+        """The degrees of freedom of its chi-square distribution, where no count is small."""
+        return self._composition.deviance_df
+
+    @property
+    def _height(self) -> float:
+        return self.loglik + (self.penalty or 0)
 
     @property
     def _unbounded(self) -> bool:
@@ -217,13 +247,13 @@ class Record:
 
 
 def _cautions(likelihood: RowLikelihood, estimator: Estimator) -> tuple[str, ...]:
-    table: Any = likelihood.table
+    weights = [part.table.weights for part in likelihood.parts.values()]
     cautions = []
     if estimator.kind == "hac" and likelihood.n_dropped:
         cautions.append("HAC treats the rows on either side of a dropped one as neighbours.")
-    if table.sampling and not estimator.robust:
+    if likelihood.sampling and not estimator.robust:
         cautions.append("These errors ignore the sampling design; the sandwich allows for it.")
-    if table.weights is not None and not table.sampling and (table.weights % 1).any():
+    if not likelihood.sampling and any(w is not None and (w % 1).any() for w in weights):
         cautions.append(
             "The weights count as frequencies though they are not whole numbers. For survey or "
             "inverse-probability weights, use sampling_weights=."

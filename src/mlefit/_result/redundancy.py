@@ -18,7 +18,16 @@ _DEPENDENT = 1e-12  # an eigenvalue of the scores' correlations that is only rou
 _MIDDLE = 2.0  # logs and logits within this of zero are well away from their bounds
 
 
-def count_parameters(likelihood: RowLikelihood, solution: Solution) -> int:
+def count_parameters(likelihood: RowLikelihood, solution: Solution) -> float:
+    """Less what a penalty determines: its share of the information in each direction."""
+    count, basis = _count_unaliased(likelihood, solution), solution.basis
+    if not likelihood.model.is_penalized or not basis.any():
+        return count
+    shares = np.linalg.eigvalsh(np.nan_to_num(likelihood.penalty(solution.point, basis)))
+    return count - float(shares.clip(0, 1).sum())
+
+
+def _count_unaliased(likelihood: RowLikelihood, solution: Solution) -> int:
     """The number of free parameters, less the redundant ones: R's rank, for a regression."""
     kinds = {finding.kind for finding in solution.findings}
     if not kinds & {NOT_IDENTIFIED, NO_MAXIMUM} or not solution.trustworthy_value:
@@ -56,7 +65,8 @@ def sensitivity(likelihood: RowLikelihood, point: Array, directions: Array) -> A
     """A symmetric matrix that is singular along whatever changes no row's log-density."""
     if not likelihood.has_scores:
         return likelihood.derivatives(point[None], basis=directions).hessian[0]
-    return np.sum(likelihood.map(partial(_cross_products, point, directions)), axis=0)
+    products = np.sum(likelihood.map(partial(_cross_products, point, directions)), axis=0)
+    return products + likelihood.known_information(point, directions)
 
 
 def _cross_products(point: Array, directions: Array, part: RowLikelihood) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from mlefit._base import Array, read_only
 from mlefit._errors import DataError
 from mlefit._likelihood.entries import Entries
+from mlefit._result.composition import Composition
 from mlefit._result.covariance import Estimator
 from mlefit._result.freedom import Freedom
 from mlefit._result.record import Point, Record, StageResult
@@ -61,6 +62,7 @@ def to_dict(fit: Record, footing: Mapping[str, Any] | None) -> dict[str, Any]:
             "equivalent_estimates": fit._alternatives,
             "data_digests": list(fit._digests.items()),
             "footing": footing,
+            "composition": fit._composition.to_dict(),
             "leverage": fit._freedom and _freedom_to_dict(fit._freedom),
         }
     )
@@ -114,4 +116,5 @@ def fields_from(stored: Mapping[str, Any]) -> tuple[Any, ...]:
         dict(stored["data_digests"]),
         _plain(stored.get("footing")),
         _freedom_from(stored["leverage"]) if stored.get("leverage") else None,
+        Composition.from_dict(stored["composition"]) if "composition" in stored else Composition(),
     )

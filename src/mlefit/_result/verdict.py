@@ -19,7 +19,7 @@ class FitProblem:
 
     Attributes:
         kind: "not_converged", "at_bound", "not_identified", "no_maximum", "not_smooth",
-            "many_maxima" or "few_clusters".
+            "many_maxima", "few_clusters" or "approximate".
         parameters: the labels of the entries involved.
         message: what is wrong, and what to do.
         unbounded: whether the likelihood rises without limit, so that `loglik` means nothing.
@@ -58,6 +58,11 @@ _MESSAGES = {
         "Many maxima: the search ran out while it was still finding new ones nearly as high, "
         "so a higher one may exist in {names}. Simplify the model, narrow the constraints, or give "
         "a start with search=False to accept the maximum that it leads to."
+    ),
+    solution.APPROXIMATE: (
+        "Approximate: a numerical integral is too inexact for {names} to be trusted. The density "
+        "may have a narrow spike, fine ripples or a tail that falls very slowly. Give "
+        "ml.normalized a range close to the data, or attach a closed form as log_cdf."
     ),
     solution.NOT_SMOOTH: (
         "Not smooth: the maximum in {names} is on a kink, a step or an edge of the support, so "

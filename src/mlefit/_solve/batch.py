@@ -15,7 +15,7 @@ from mlefit._likelihood.protocol import Likelihood
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.choice import best_of
 from mlefit._solve.maximum import maximize, quick_tolerance
-from mlefit._solve.solver import nothing_to_fit, suiting_threads
+from mlefit._solve.solver import nothing_to_fit, suiting_threads, with_integrals_checked
 from mlefit._verdict.probes import regular
 from mlefit._verdict.solution import Solution
 
@@ -147,4 +147,9 @@ def solve_all(
             solutions.climb(likelihood, rest, start, advance)
         else:
             solutions.solve(likelihood, rest, job, advance)
+    for k in (
+        set(order.tolist()) - set(solutions.errors) if likelihood.function.has_integral else ()
+    ):
+        if (checked := with_integrals_checked(likelihood.only(k), solutions[k])).findings:
+            solutions.special[k] = checked
     return solutions

@@ -31,7 +31,7 @@ class Candidates:
 
     @cached_property
     def options(self) -> Options:
-        return Options(self.likelihood.layout, self.likelihood.example_rows(), self.rng)
+        return Options(self.likelihood, self.rng)
 
     @cached_property
     def suggested(self) -> Array:

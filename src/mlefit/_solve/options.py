@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._likelihood.layout import Layout
+from mlefit._likelihood.protocol import Likelihood
 from mlefit._model.constraints import to_free
 from mlefit._trace.parameters import Piece
 
@@ -14,6 +14,7 @@ _PLAIN = np.array([0.0, 0.01, 0.1, 0.3, 0.5, 1, 2, 5, 20, -0.01, -0.1, -0.3, -1,
 _PLAIN_LOGS = np.array([-3.0, -1, 1, 2, 5])
 _QUANTILES = np.array([0, 0.03, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 0.97, 1])
 _BEYOND = np.array([[0.05], [1.0]])  # standard deviations outside the data
+_SHARES = np.r_[np.geomspace(0.003, 0.4, 8), 0.6, 0.8, 0.9, 1]  # of all events, for a yield
 _ACROSS = 32  # places in a column
 _MOST_COLUMNS, _MOST_OPTIONS = 6, 100
 
@@ -42,10 +43,9 @@ def _magnitudes(data: Array) -> tuple[Array, Array]:
 
 
 class Options:
-    """`columns` holds some rows of each column, as (rows, width)."""
-
-    def __init__(self, layout: Layout, columns: Mapping[str, Array], rng: np.random.Generator):
-        self.layout, self.columns, self.rng = layout, columns, rng
+    def __init__(self, likelihood: Likelihood, rng: np.random.Generator):
+        self.layout, self.rng, self._events = likelihood.layout, rng, likelihood.event_totals()
+        self.columns = columns = likelihood.example_rows()
         data = _sorted_columns(columns)
         self.locations, self.scales = _magnitudes(data)
         self._spans = data[:, np.arange(_ACROSS) * (data.shape[1] - 1) // (_ACROSS - 1)]
@@ -58,6 +58,8 @@ class Options:
 
     def pool(self, piece: Piece) -> Array:
         """Values for any one of a parameter's coordinates. Like ones are neighbours."""
+        if piece.name in self._events:
+            return np.log(max(self._events[piece.name], 1) * _SHARES)
         logarithmic = self.layout.logarithmic[self.layout.coordinates[piece.name]]
         if piece.elementwise and logarithmic[0]:
             kind: object = piece.constraint.bounds()

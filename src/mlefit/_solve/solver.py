@@ -8,6 +8,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._climb.ascent import ascend
 from mlefit._likelihood import faults
+from mlefit._likelihood.exactness import integration_error
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.candidates import Candidates
 from mlefit._solve.choice import best_of
@@ -16,9 +17,10 @@ from mlefit._solve.objective import run_optimizer
 from mlefit._threads import serial_blas
 from mlefit._verdict.diagnosis import unconverged
 from mlefit._verdict.probes import regular
-from mlefit._verdict.solution import SAME_HEIGHT, Solution, Stage
+from mlefit._verdict.solution import APPROXIMATE, SAME_HEIGHT, Finding, Solution, Stage
 from mlefit.optimizers import Newton, Optimizer
 
+_HARMLESS_SHIFT = 0.01  # standard errors
 _TINY_WORK = 4096  # rows times parameters
 _TINY_HESSIAN, _HUGE_HESSIAN = 16, 1500  # parameters
 
@@ -44,9 +46,18 @@ def solve(
     with suiting_threads(likelihood):
         solution = maximize(likelihood, given, seed, search)
     faults.check_indexes(likelihood, solution.point[None])
+    solution = with_integrals_checked(likelihood, solution)
     last = Stage(Newton.name, solution.point, solution.value, likelihood.evaluations)
     notes = solution.notes + _method_note(likelihood, solution)
     return replace(solution, stages=(*stages, last), notes=notes)
+
+
+def with_integrals_checked(likelihood: RowLikelihood, solution: Solution) -> Solution:
+    """The solution, or the finding that the error of its integrals could have moved it."""
+    if not integration_error(likelihood, solution.point, solution.basis) > _HARMLESS_SHIFT:
+        return solution
+    free = tuple(np.flatnonzero(np.isnan(likelihood.layout.fixed)).tolist())
+    return replace(solution, findings=(Finding(APPROXIMATE, free), *solution.findings))
 
 
 def suiting_threads(likelihood: RowLikelihood) -> AbstractContextManager[None]:
@@ -79,7 +90,7 @@ def _method_note(likelihood: RowLikelihood, solution: Solution) -> tuple[str, ..
     likelihood.derivatives(solution.point[None])
     if not likelihood.differenced:
         return ()
-    reason = faults.explain_derivatives(likelihood, solution.point)
+    reason = likelihood.explain_derivatives(solution.point)
     return (f"Derivatives are finite differences. {reason}.",)
 
 

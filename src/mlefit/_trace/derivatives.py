@@ -132,6 +132,8 @@ def _traced_partial(op: str, detail: Any, kinds: tuple[str, ...], position: int)
 
 
 def _partial(node: Node, position: int) -> Node:
+    if node.op in ("integral", "mean"):
+        return node.detail.partial(node, position)
     if node.op == "horner":
         slopes = tuple(power * c for power, c in enumerate(node.detail))[1:]
         return apply("horner", node.operands[0], detail=slopes)
@@ -169,6 +171,8 @@ def _sources(node: Node) -> Sequence[Node]:
     """The operands whose derivatives make up a node's own."""
     if node.kind != "f" or node.op in _STEPS or not node.reads & (FREE | TANGENT):
         return ()
+    if node.op == "mean":
+        return node.operands[0].operands
     return node.operands[1::2] if node.op == "rule" else node.operands
 
 

@@ -39,6 +39,9 @@ class Node:
     reads: int
     rank: int  # orders nodes by their form alone, so that rounding repeats in any process
 
+    def __repr__(self) -> str:
+        return f"<{self.rank}>"
+
 
 _nodes: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
@@ -56,7 +59,7 @@ def make(op: str, operands: tuple[Node, ...], detail: Any, kind: str, reads: int
                     reads |= operand.reads
             node = _nodes[key] = Node()
             node.op, node.operands, node.detail, node.kind = op, operands, detail, kind
-            form = zlib.crc32((op if detail is None else f"{op}{detail!r}"[:200]).encode())
+            form = zlib.crc32((op if detail is None else f"{op}{detail!r}").encode())
             node.reads, node.rank = reads, hash((form, *[operand.rank for operand in operands]))
     return node
 
@@ -234,11 +237,20 @@ def substitute(
             new[node] = node
         elif node.op == "predictor":
             new[node] = make(node.op, operands, node.detail, node.kind, node.reads)
-        elif node.op == "root":
+        elif node.op in ("root", "integral", "mean"):
             new[node] = make(node.op, operands, node.detail, node.kind)
         else:
             new[node] = apply(node.op, *operands, detail=node.detail)
     return [new[root] for root in roots]
+
+
+def dependents(roots: Sequence[Node], place: Node) -> set[Node]:
+    """The nodes that must be worked out anew for each value of a leaf."""
+    inner = {place}
+    for node in ancestry(roots):
+        if node.reads & QUADRATURE or not inner.isdisjoint(node.operands):
+            inner.add(node)
+    return inner
 
 
 def frontier(roots: Sequence[Node], outside: Callable[[Node], Any]) -> list[Node]:

@@ -67,7 +67,9 @@ class Kernel:
 
     @cached_property
     def has_quadrature(self) -> bool:
-        return any(node.reads & QUADRATURE for node in ancestry([self.value]))
+        """Whether a row can cost as much as dozens."""
+        nodes = ancestry([self.value])
+        return any(n.reads & (DATA if n.op == "integral" else QUADRATURE) for n in nodes)
 
     def given(self, outcomes: tuple[bool | None, ...]) -> "Kernel":
         """The kernel of rows in which each test has one outcome, or None for both."""

@@ -29,6 +29,7 @@ from mlefit._trace.graph import (
     make,
     substitute,
 )
+from mlefit._trace.integrals import integral
 from mlefit._trace.jaxprs import NO_DERIVATIVE, Equation, Jaxpr
 from mlefit._trace.operations import OPERATIONS, WHOLE_FUNCTIONS, dtype_of
 
@@ -172,6 +173,8 @@ class _Lowering:
         # A derivative of the function has its name too, but other results.
         if name == "rising_root" and [a.dtype.kind for a in traced.out_avals] == [*"ffb"] and known:
             return self._root(traced, known, depth)
+        if name == "integral_of" and [a.dtype.kind for a in traced.out_avals] == [*"ffb"] and known:
+            return self._integral(traced, known, depth)
         if name == "quadrature_nodes" and operands[0] is not None:
             values = tuple(operands[0].ravel().tolist())
             nodes = make("nodes", (), values, "f", QUADRATURE)
@@ -186,11 +189,8 @@ class _Lowering:
     def _root(self, traced: Jaxpr, operands: list[Array], depth: int) -> list[Value]:
         """See `special._inversion`."""
         *captured, _, low, high = operands
-        program, place = jaxprs.inner(traced), holding([roots.unknown()], ())
-        # What follows the gap is the loop, which a graph does without.
-        end = 1 + next(k for k, e in enumerate(program.eqns) if program.outvars[1] in e.outvars)
-        start = program.replace(eqns=program.eqns[:end], outvars=program.outvars[1:])
-        given = core.ClosedJaxpr(start, traced.consts), [*captured, place, low, high], depth
+        place = holding([roots.unknown()], ())
+        given = _before_the_loop(traced), [*captured, place, low, high], depth
         plain, discrete = _Lowering(self.linear, values_only=True).run(*given)
         if plain is None or discrete is None or {low.shape, high.shape} - {(), plain.shape}:
             return []
@@ -199,6 +199,17 @@ class _Lowering:
             return [found]
         gap = self.run(*given)[0]
         return [] if gap is None else [each(roots.differentiable, found, gap, place)]
+
+    def _integral(self, traced: Jaxpr, operands: list[Array], depth: int) -> list[Value]:
+        """See `special._integration`."""
+        *captured, _, low, high, check, hints = operands
+        place, shape = holding([roots.unknown()], ()), traced.out_avals[0].shape
+        given = [*captured, place, low, high, check, hints]
+        density, discrete = self.run(_before_the_loop(traced), given, depth)
+        if density is None or {x.shape for x in (density, low, high, check)} - {(), shape}:
+            return []
+        found = each(partial(integral, discrete=bool(discrete)), density, place, low, high, check)
+        return [np.broadcast_to(found, shape)]
 
     def _branches(self, branches: Sequence[Jaxpr], operands: list[Value], depth: int) -> Any:
         which, *rest = operands
@@ -332,6 +343,14 @@ class _Lowering:
             return apply("rule", value, *(node for pair in pairs for node in pair))
 
         return [holding(map(with_rule, as_nodes(r).flat), r.shape) for r in results]  # type: ignore[arg-type, union-attr]
+
+
+def _before_the_loop(traced: Jaxpr) -> Jaxpr:
+    """A search or an integral up to its function's first call, with all but its own result."""
+    program = jaxprs.inner(traced)
+    end = 1 + next(k for k, e in enumerate(program.eqns) if program.outvars[1] in e.outvars)
+    start = program.replace(eqns=program.eqns[:end], outvars=program.outvars[1:])
+    return core.ClosedJaxpr(start, traced.consts)
 
 
 def _is_plain(traced: Jaxpr, operands: list[Array]) -> bool:

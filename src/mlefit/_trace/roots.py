@@ -9,10 +9,9 @@ from mlefit._trace.graph import (
     FREE,
     MINUS_ONE,
     ONE,
-    QUADRATURE,
     Node,
-    ancestry,
     apply,
+    dependents,
     frontier,
     leaf,
     make,
@@ -38,10 +37,7 @@ def unknown() -> Node:
 def root(gap: Node, place: Node, low: Node, high: Node, discrete: bool) -> Node:
     """The least value of the leaf `place`, between two ends, at which `gap` reaches zero."""
     (plain,) = substitute([gap], {}, settle=True)
-    inner = {place}
-    for node in ancestry([plain]):
-        if node.reads & QUADRATURE or not inner.isdisjoint(node.operands):
-            inner.add(node)
+    inner = dependents([plain], place)
     given = frontier([plain], lambda node: node not in inner)
     inputs = {node: leaf(("given", k), DATA, node.kind) for k, node in enumerate([place, *given])}
     search = Search(substitute([plain], inputs)[0], tuple(inputs.values()), discrete)

@@ -11,6 +11,7 @@ NOT_IDENTIFIED = "not_identified"
 NO_MAXIMUM = "no_maximum"
 NOT_SMOOTH = "not_smooth"
 MANY_MAXIMA = "many_maxima"
+APPROXIMATE = "approximate"
 
 SAME_HEIGHT = 1e-5  # a difference in log-likelihood that is none
 NOISE_MARGIN = 5  # times the rounding error, by which a height may be overstated

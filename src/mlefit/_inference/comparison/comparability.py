@@ -92,6 +92,11 @@ def _different_data(purpose: str, pair: str, reason: str) -> DataError:
 
 
 def _check_columns(first: Record, other: Record, pair: str, purpose: str) -> list[str]:
+    if len(forms := {fit._composition.form or "of plain rows" for fit in (first, other)}) > 1:
+        raise ModelError(
+            f"{purpose} needs likelihoods of the same thing, but of {pair}, one is "
+            f"{' and the other is '.join(sorted(forms))}. Build both models in the same way."
+        )
     ours, theirs = first._digests, other._digests
     response, their_response = next(iter(ours)), next(iter(theirs))
     changed = [k for k, v in ours.items() if v[0] == "1" and theirs.get(k, v) not in ours.values()]
@@ -120,7 +125,7 @@ def _check_rows(first: Entrant, second: Entrant, purpose: str) -> None:
 
 
 def _uses_every_row(likelihood: RowLikelihood) -> bool:
-    return not likelihood.n_dropped and likelihood.table.weights is None
+    return all(not p.n_dropped and p.table.weights is None for p in likelihood.parts.values())
 
 
 def _check_censoring(first: Entrant, second: Entrant, purpose: str) -> None:
@@ -150,7 +155,7 @@ def _one_density(fits: Sequence[Record]) -> bool:
 
 
 def _reading(model: Model, fit: Record) -> tuple[bool | None, str]:
-    return model.discrete, fit._digests[model.response]
+    return model.discrete, next(iter(fit._digests.values()))
 
 
 def _fixed_differently(fits: Sequence[Record]) -> bool:

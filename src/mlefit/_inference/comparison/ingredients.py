@@ -23,7 +23,11 @@ def is_ready(model: Model) -> bool:
 def _inside(item: object, discrete: bool) -> Iterator[object]:
     """A hurdle counts as one, since it gives a continuous density an atom."""
     parts: tuple[object, ...] = ()
-    if isinstance(item, Model):
+    if isinstance(item, Model) and item.parts:
+        parts = tuple(part for _, part in item.parts)
+    elif isinstance(item, dict):
+        parts = tuple(item.values())
+    elif isinstance(item, Model):
         yield from list(_inside(item.log_density, discrete)) or [item.log_density]
     elif isinstance(item, tuple):
         parts = item

@@ -10,9 +10,9 @@ from itertools import product
 
 import numpy as np
 
+from mlefit._backend.quadrature.adaptive import integrate
 from mlefit._base import Array
 from mlefit._inference.comparison.curves import SAME_MASS, Curves
-from mlefit._inference.quadrature import integrate
 
 SPARE_COUNTS = 8  # beyond the data's extremes, each of which may end the support
 Atom = float | str  # a value of the response that has a probability, or the column that holds it
@@ -124,6 +124,7 @@ def masses_of(curves: Curves, point: Array, discrete: bool) -> list[Masses]:
         discrete=discrete,
         tolerance=SAME_MASS / 100,
         negligible=SAME_MASS**2,
+        thorough=True,
     )
     mass, error = np.zeros((2, len(own), cuts.shape[1] - 1))
     mass[row, place] = np.exp(found.log_value)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice, product
 
 import numpy as np
 
@@ -22,7 +23,7 @@ DISCRETE, CONTINUOUS = "discrete", "continuous"
 SOME_ROWS = "some"  # in place of a digest, where it is not known which
 
 _BEST_FIRST = (NORMALIZED, CONSTANT, UNCHECKED, IMPROPER)
-_MOST_RESPONSES = 4
+_MOST_RESPONSES, _MOST_READINGS = 4, 256
 _NEARLY_ONE = 1e-3  # an approximate density, such as a series cut short, comes this close
 _FEW_VALUES = 20  # whole numbers that span no more than this are taken for counts
 _NATURAL_RANGES = ((-np.inf, np.inf), (0.0, np.inf), (1.0, np.inf), (0.0, 1.0))
@@ -53,14 +54,18 @@ class Normalization:
 
 def normalization_of(likelihood: RowLikelihood, solution: Solution) -> Normalization:
     """Integrate the density of a spread of rows, unless it is a ready one."""
+    if likelihood.model.parts:
+        return _of_parts(likelihood, solution)
     model, columns = likelihood.model, likelihood.table.columns
     kinds = {True: [DISCRETE], False: [CONTINUOUS], None: [DISCRETE, CONTINUOUS]}[model.discrete]
     found = [Normalization(UNCHECKED, kinds)]
+    if model.histogram_of or (model.yields and len(columns) == 1):  # checked as they were fitted
+        return Normalization(NORMALIZED, kinds, model.response)
     if is_ready(model) and model.discrete is not None:
         found = [Normalization(NORMALIZED, kinds, model.response)]
         return _with_rows(likelihood, found[0], set())
     exact = np.flatnonzero(~censored_rows(likelihood))
-    if model.joint or not len(exact) or not solution.trustworthy_value:
+    if model.joint or model.yields or not len(exact) or not solution.trustworthy_value:
         return found[0]
     # A response that is not called y is only the first argument, which may be a predictor.
     certain = model.response == "y" or model.uncensored or model.designs
@@ -78,6 +83,20 @@ def normalization_of(likelihood: RowLikelihood, solution: Solution) -> Normaliza
     alike = [one for one in rest if one.status == best.status]
     kinds = sorted({kind for one in (best, *alike) for kind in one.kinds})
     return replace(best, kinds=kinds, alternatives=[one.response for one in alike if one.response])
+
+
+def _of_parts(likelihood: RowLikelihood, solution: Solution) -> Normalization:
+    """As for the first part's response, with a kind that spells out each part's."""
+    each = {name: normalization_of(p, solution) for name, p in sorted(likelihood.parts.items())}
+    status = max((own.status for own in each.values()), key=_BEST_FIRST.index)
+    readings = islice(product(*(own.kinds for own in each.values())), _MOST_READINGS)
+    kinds = [" and ".join(reading) for reading in readings]
+    if status not in (NORMALIZED, CONSTANT):
+        return Normalization(status, kinds)
+    (name, first), excess = next(iter(each.items())), sum(own.excess for own in each.values())
+    marked = "".join(own.probabilities or "" for own in each.values()) or None
+    constant = sum(own.log_constant for own in each.values())
+    return Normalization(status, kinds, f"{name}.{first.response}", constant, excess, marked)
 
 
 def _with_rows(likelihood: RowLikelihood, found: Normalization, atoms: set[Atom]) -> Normalization:

@@ -82,6 +82,11 @@ def censored_rows(part: RowLikelihood) -> Array:
 
 def censoring_of(likelihood: RowLikelihood) -> Censoring:
     model = likelihood.model
+    if model.parts:
+        each = {name: censoring_of(part) for name, part in sorted(likelihood.parts.items())}
+        digest = "".join(own.digest or "" for own in each.values()) or None
+        columns = [f"{name}.{column}" for name, own in each.items() for column in own.columns]
+        return Censoring(sum(own.count for own in each.values()), digest, columns)
     if model.uncensored is None:
         return Censoring()
     columns = [name for name in model.columns if name not in model.uncensored.columns]
@@ -94,6 +99,8 @@ def witnesses_of(likelihood: RowLikelihood) -> dict[str, str]:
     Two fits that agree on a whole column and differ on what they kept of it used different rows,
     even if their responses add up to the same. One such column is the response with its order.
     """
+    if likelihood.model.parts:
+        return {k: v for part in likelihood.parts.values() for k, v in witnesses_of(part).items()}
     table, response = likelihood.table, likelihood.model.response
     if len(table.columns) == 1 or likelihood.model.joint:
         return {}  # rows with equal responses are interchangeable, or none can be left out

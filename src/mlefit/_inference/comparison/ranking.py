@@ -48,7 +48,11 @@ def _criteria(fits: Sequence[Record], logliks: Array, penalties: Array) -> Array
             continue
         aic, spare = 2 * k - 2 * loglik, fit.n_observations - k - 1
         correction = 2 * k * (k + 1) / spare if spare > 0 else np.nan
-        criteria[:, position] = aic, aic + correction, aic + k * (np.log(fit.n_observations) - 2)
+        criteria[:, position] = (
+            aic,
+            aic + correction,
+            aic + k * (np.log(max(fit.n_observations, 1)) - 2),
+        )
     return criteria
 
 
@@ -117,7 +121,7 @@ class Comparison(Displayed):
 
     def _report(self) -> Report:
         rows = [
-            [name, str(k), *(to_error(x, 0.1) for x in figures), to_error(weight, 0.01)]
+            [name, str(round(k, 2)), *(to_error(x, 0.1) for x in figures), to_error(weight, 0.01)]
             for name, k, *figures, weight in zip(*self._columns().values())
         ]
         criterion = self.criterion.upper().replace("CC", "Cc")

@@ -10,12 +10,14 @@ import numpy as np
 
 from mlefit._backend.function import Columns
 from mlefit._base import Array, whole_number
+from mlefit._blocks.completion import completed
 from mlefit._data.sparse import dense_rows
 from mlefit._data.table import Table
 from mlefit._display.report import Displayed, Report
 from mlefit._errors import DataError, ModelError, warn
-from mlefit._inference.functions.row_rules import RowRule, required_rule
+from mlefit._inference.functions.row_rules import RowRule, has_one_response, no_number
 from mlefit._inference.resampling import resampling
+from mlefit._inference.resampling.simulation import model_draws
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._model.model import Model, call_by_name, check_discreteness_known
 from mlefit._progress import progress_bar
@@ -25,21 +27,31 @@ from mlefit.special import log1mexp
 _WORTH_A_CALL = 8192  # rows times parameters in one data set
 
 
-def simulate(fit: Record, n: int | None, seed: int) -> dict[str, Array]:
+def simulate(fit: Record, n: int | None, seed: int) -> dict[str, Any]:
     """See `Fit.simulate`."""
     likelihood, solution, _ = fit._live("Simulation")
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
-    built = {name for design in likelihood.model.designs for name in design.outputs}
+    drawn = {k: _simulated(part, solution.point, n, rng) for k, part in likelihood.parts.items()}
+    return drawn if likelihood.model.parts else drawn[""]
+
+
+def _simulated(
+    likelihood: RowLikelihood, point: Array, n: int | None, rng: np.random.Generator
+) -> dict[str, Array]:
+    model, columns = likelihood.model, likelihood.table.columns
+    built = {name for design in model.designs for name in design.outputs}
+    kept = [k for k in (*model.columns, *model.optional_columns) if k in columns and k not in built]
     size = resampling.numbers_per_set(likelihood, True)
-    for name, values in likelihood.table.columns.items():
-        size += math.prod(values.shape) - values.size if name not in built else 0  # made dense
+    size += sum(math.prod(columns[name].shape) - columns[name].size for name in kept)  # made dense
     most = max(resampling.MAX_SIMULATED_NUMBERS // size, 1)
     count = 1 if n is None else whole_number(n, "n", 1, most)
-    draw = resampling.model_draws(likelihood, solution.point, rng, "Simulation")
-    columns = draw(count).table.columns
-    shape = (-1,) if n is None else (count, -1)
-    own = dense_rows({name: values for name, values in columns.items() if name not in built})
-    return {name: values.reshape(*shape, *values.shape[1:]) for name, values in own.items()}
+    drawn = model_draws(likelihood, point, rng, "Simulation")(count)
+    own = dense_rows({name: drawn.table.columns[name] for name in kept})
+    if n is None:
+        return own
+    if model.is_extended:  # whose data sets differ in length
+        return own | {"data_set": np.arange(count).repeat(np.asarray(drawn.lengths))}
+    return {name: values.reshape(count, -1, *values.shape[1:]) for name, values in own.items()}
 
 
 def _log_tails(model: Model, values: Mapping[str, Any], y: Any) -> Any:
@@ -58,11 +70,10 @@ class Tails:
 
     def __init__(self, likelihood: RowLikelihood, purpose: str) -> None:
         self.model = model = likelihood.model
-        if model.joint or likelihood.table.columns[model.response].ndim != 1:
+        if not has_one_response(likelihood):
             raise ModelError(f"{purpose} needs independent rows with one response each.")
-        if model.log_survival is None:
-            required_rule(model, "log_cdf", purpose)
         check_discreteness_known(model, likelihood.table.columns[model.response])
+        model = completed(model)
         self._tails = RowRule(likelihood, lambda values, y: {"logs": _log_tails(model, values, y)})
         self._ends = (interval := model.response_interval) and RowRule(
             likelihood, lambda values, _: dict(zip(("low", "high"), call_by_name(interval, values)))
@@ -70,7 +81,9 @@ class Tails:
 
     def at(self, points: Array, columns: Columns, y: Array) -> Array:
         """The logs of P(Y <= y) and P(Y > y), for each row."""
-        return self._tails.flat(points, columns, y)
+        if np.isnan(tails := self._tails.flat(points, columns, y)).any(axis=1).all():
+            raise no_number(self.model, "CDF")
+        return tails
 
     def __call__(self, points: Array, columns: Columns) -> dict[str, Array]:
         low = high = np.asarray(columns[self.model.response], dtype=float)
@@ -153,6 +166,8 @@ def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> Go
     """See `Fit.goodness_of_fit`."""
     purpose = "A goodness-of-fit test"
     likelihood, solution, _ = fit._live(purpose)
+    if likelihood.model.parts:
+        raise ModelError(f"{purpose} takes one data set. Look at plot(part=) or residuals(part=).")
     if not solution.trustworthy_value:
         raise ModelError(f"{purpose} needs a fitted model. {fit.problems[0]}")
     if fit._estimator.dependent:
@@ -164,7 +179,7 @@ def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> Go
     n = whole_number(n, "n", 1, resampling.MAX_REPLICATES)
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
     rule, table = Tails(likelihood, purpose), resampling.unweighted(likelihood, purpose)
-    draw = resampling.model_draws(likelihood, solution.point, rng, purpose)
+    draw = model_draws(likelihood, solution.point, rng, purpose, same_size=True)
     observed = _distances(_uniform_tails(rule(solution.point, table.columns), rng)[None])[0]
 
     size, used, exceeding = resampling.numbers_per_set(likelihood, True), 0, np.zeros(2)

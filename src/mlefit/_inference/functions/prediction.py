@@ -25,7 +25,7 @@ from mlefit._display.report import (
 from mlefit._errors import DataError, ModelError, listing, suggestion
 from mlefit._inference.functions.delta import Delta, FreeDelta, Linearized
 from mlefit._inference.functions.derived import entry_labels
-from mlefit._inference.functions.row_rules import RowRule, required_rule
+from mlefit._inference.functions.row_rules import RowRule, no_number, required_rule
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._model.model import Model, call_by_name
 from mlefit._result.record import Record
@@ -76,6 +76,8 @@ def _rows_for(likelihood: RowLikelihood, rule: RowRule, data: Any) -> Mapping[st
     if data is None:
         likelihood.need_memory("Working on the fitted rows")
         return table.columns
+    if model.histogram_of:
+        raise ModelError("A binned fit predicts for its own bins only. Elsewhere, use derive().")
     designs = tuple(d for d in model.designs if rule.reads.intersection(d.outputs))
     wanted = tuple(name for name in table.columns if name in rule.reads)
     if not wanted:
@@ -140,11 +142,11 @@ def predict(
     model = likelihood.model
     normal_quantile(level)
     _check_request(function, quantile)
+    inverse: Any = quantile and required_rule(likelihood, "quantile", "Predicting a quantile")
 
     def quantities(values: dict[str, Any], probability: Any) -> Mapping[str, Any]:
         if quantile is not None:
-            rule = required_rule(model, "quantile", "Predicting a quantile")
-            return {"quantile": call_by_name(rule, values, probability)}
+            return {"quantile": call_by_name(inverse, values, probability)}
         if function is None:
             return _row_parameters(model, values)
         result = _call(function, values | _row_parameters(model, values))
@@ -171,6 +173,8 @@ def predict(
         table = np.stack(np.broadcast_arrays(*own), axis=2) if len(own) > 1 else own[0]
         return np.broadcast_to(table.reshape(5, -1, *shape), (5, count, *shape))
 
+    if quantile and all(np.isnan(own[0]).all() for own in figures.values()):
+        raise no_number(model, "quantile")
     tables = {name: gathered(name) for name in rule.shapes}
     estimates, errors, low, high, df = ({n: t[k] for n, t in tables.items()} for k in range(5))
     return Prediction(estimates, errors, low, high, level, df)

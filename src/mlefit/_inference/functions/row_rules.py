@@ -13,12 +13,14 @@ import numpy as np
 from mlefit._backend.function import Columns, RowFunction
 from mlefit._backend.local import Neighbourhood, is_linear
 from mlefit._base import Array
+from mlefit._blocks.completion import completed
 from mlefit._errors import ModelError
 from mlefit._inference.functions.delta import Delta, Jacobian, Linearized
 from mlefit._likelihood.density import check_unchanged, explained
 from mlefit._likelihood.entries import consecutive
+from mlefit._likelihood.faults import WHOLE_DENSITY
 from mlefit._likelihood.rows import RowLikelihood
-from mlefit._model.model import Model
+from mlefit._model.model import Model, check_discreteness_known
 from mlefit._trace import jaxprs
 from mlefit._trace.fingerprint import fingerprint
 from mlefit._trace.graph import Unsupported
@@ -33,17 +35,38 @@ _EXTRA = "(extra)"  # which no column of a model can be called
 _SLOPES_AT_ONCE = 2**22
 
 
-def required_rule(model: Model, name: str, purpose: str) -> Callable[..., Any]:
-    """A model's rule, or an error that says how to attach it."""
+def required_rule(
+    likelihood: RowLikelihood, name: str, purpose: str, uncensored: bool = False
+) -> Callable[..., Any]:
+    """A model's own rule, or one from its density, or an error that says how to attach it."""
+    model = likelihood.model
+    model = model.uncensored or model if uncensored else model
+    if getattr(model, name) is None and has_one_response(likelihood):
+        check_discreteness_known(model, likelihood.table.columns[model.response])
+        model = completed(model)
     if (rule := getattr(model, name)) is None:
         hint = ""
         if name == "sampler" and model.response_interval is not None:
-            hint = " A censored model has one only if left= or right= gives every row's limit."
+            hint = " Intervals do not show how another response would have been censored."
         raise ModelError(
             f"{purpose} needs the model's {name}, which {model.name} does not have. Attach one "
             f"with model.replace({name}=...).{hint}"
         )
     return rule
+
+
+def has_one_response(likelihood: RowLikelihood) -> bool:
+    """Whether the rows are independent, with one number each to be explained."""
+    columns, model = likelihood.table.columns, likelihood.model
+    return not model.joint and columns[model.response].ndim == 1
+
+
+def no_number(model: Model, name: str) -> ModelError:
+    """The error for a rule that gives NaN at the estimates."""
+    return ModelError(
+        f"The {name} of {model.name} gives NaN at the estimates. Check it, if you attached it. If "
+        f"not, the density does not integrate to 1 over {model.response!r}. {WHOLE_DENSITY}"
+    )
 
 
 def _frozen(

@@ -23,6 +23,12 @@ def check_testable(fit: Record) -> None:
     """Refuse a fit that has no maximum, or whose rows are declared to be dependent."""
     if any(problem.kind == NOT_CONVERGED for problem in fit.problems) or fit._unbounded:
         raise ModelError(f"{fit.model_name} has no maximum to test from. {fit.problems[0]}")
+    if fit.penalty is not None:
+        raise ModelError(
+            f"{fit.model_name} is penalised, so this test would not follow a chi-square "
+            "distribution. Use wald_test() or ml.compare; or if the penalty is an outside "
+            "measurement, make it a part with ml.combine."
+        )
     if fit.covariance_kind in DEPENDENT_ROWS and footing_of(fit):
         raise ModelError(
             f"This test takes the rows to be independent, but the covariance of {fit.model_name} "
@@ -70,15 +76,15 @@ def lr_test(restricted: Record, full: Record) -> Test:
     """
     names = "the restricted model", "the full model"
     logliks, notes = comparable_logliks([restricted, full], names, "A likelihood-ratio test")
-    df, gain = full.n_parameters - restricted.n_parameters, logliks[1] - logliks[0]
+    check_testable(restricted)
+    check_testable(full)
+    df, gain = int(full.n_parameters - restricted.n_parameters), logliks[1] - logliks[0]
     if df < 1:
         raise ModelError(
             f"The full model has {full.n_parameters} free parameters and the restricted one "
             f"{restricted.n_parameters}. Pass the restricted fit first, or use ml.compare for "
             "models that are not nested."
         )
-    check_testable(restricted)
-    check_testable(full)
     if gain < -5e-4:
         raise ModelError(
             f"The restricted fit is the higher, by {-gain:.3g}, so the models are not "

@@ -158,7 +158,8 @@ def _spread(likelihood: RowLikelihood, point: Array, basis: Array, tested: int) 
     if not np.isfinite(likelihood.values(point[None])[0]):
         return np.full((basis.shape[1],) * 2, np.nan)
     if likelihood.has_scores:
-        return outer_products(likelihood, point, basis, 1)
+        known = likelihood.known_information(point, basis)
+        return outer_products(likelihood, point, basis, 1) + known
     # A total has only its curvature, which next to a bound says nothing of the tested directions.
     spread, others = np.eye(basis.shape[1]), basis[:, tested:]
     curvature = others.T @ likelihood.derivatives(point[None]).hessian[0] @ others

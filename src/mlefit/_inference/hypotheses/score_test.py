@@ -42,7 +42,7 @@ def score_test(restricted: Record) -> Test:
     full = cast(RowLikelihood, FromInside(likelihood.with_layout(layout)))
     point = layout.free(restricted._values)
     information, basis, slope = _whitened_score(restricted, full, point)
-    df = len(slope) - restricted.n_parameters
+    df = len(slope) - int(restricted.n_parameters)
     if df < 1:
         raise ModelError(
             "The fixed values restrict nothing, since other parameters make up for them, as for "
@@ -91,7 +91,7 @@ def _whitened_score(
         return "observed information", basis, slope
     if not full.has_scores:
         raise _no_information()
-    spread = outer_products(full, point, peak.basis * felt, 1)[np.ix_(felt, felt)]
+    spread = outer_products(full, point, basis, 1) + full.known_information(point, basis)
     if count_dependent(spread):
         raise _no_information()
     root = np.linalg.inv(np.linalg.cholesky(spread)).T

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._errors import ModelError, listing, warn
-from mlefit._inference.intervals import Intervals
+from mlefit._inference.intervals import Intervals, two_sided
 from mlefit._inference.profiling.calibration import (
     allow_for_flattening,
     interval_roots,
@@ -61,7 +61,7 @@ def profiling(fit: Record, progress: bool | None, holder: str = "the result") ->
         outcome.better_fit = type(fit)._of(likelihood, higher.solution, fit._estimator)
         outcome.caution(
             f"Profiling found a higher maximum, {higher.solution.value:.6f} against "
-            f"{fit.loglik:.6f}, so it gives no limits here. Carry on from {holder}'s better_fit."
+            f"{fit._height:.6f}, so it gives no limits here. Carry on from {holder}'s better_fit."
         )
 
 
@@ -127,18 +127,19 @@ def entry_roots(fit: Record, entries: Array | list[int], level: float) -> Array:
 
 
 def profile_intervals(
-    fit: Record, entries: Sequence[int], level: float, progress: bool | None
+    fit: Record, entries: Sequence[int], level: float, side: str, progress: bool | None
 ) -> Intervals:
     """Intervals for some of a fit's entries; the others are NaN."""
     constant = fit._errors == 0
     ends = np.full((len(fit._values), 2), np.nan)
     status = np.full(ends.shape, "", dtype=object)
     chosen = np.array([entry for entry in entries if not constant[entry]], dtype=int)
+    roots = entry_roots(fit, chosen, two_sided(level, side))
     ends[chosen], status[chosen], outcome = profile_limits(
-        fit, Quantities.entries_of(fit), chosen, entry_roots(fit, chosen, level), progress
+        fit, Quantities.entries_of(fit), chosen, roots, progress
     )
     ends[constant], status[constant] = fit._values[constant, None], "fixed"
     method = "profile likelihood"
     return Intervals(
-        fit._entries, fit._values, ends, entries, level, method, status, **vars(outcome)
+        fit._entries, fit._values, ends, entries, level, method, status, **vars(outcome), side=side
     )

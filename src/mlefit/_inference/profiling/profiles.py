@@ -89,8 +89,8 @@ def profile_curve(
         grid, ends, root = values, limits, rays[0].root
         status = status_of(rays[0], ends[0]), status_of(rays[1], ends[1])
     interval = float(ends[0]), float(ends[1])
-    curve = read_only(grid), read_only(loglik), interval, status, fit.loglik - root**2 / 2
-    return Profile(name, estimate, fit.loglik, level, *curve, **vars(outcome))
+    curve = read_only(grid), read_only(loglik), interval, status, fit._height - root**2 / 2
+    return Profile(name, estimate, fit._height, level, *curve, **vars(outcome))
 
 
 def _heights(profiler: Profiler, rays: list[Ray], grid: Array) -> Array:

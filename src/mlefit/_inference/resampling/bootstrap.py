@@ -13,6 +13,7 @@ from mlefit._inference.profiling.calibration import on_support_edge
 from mlefit._inference.resampling import resampling
 from mlefit._inference.resampling.influence import Influence
 from mlefit._inference.resampling.replicates import Bootstrap, Evidence, assembled
+from mlefit._inference.resampling.simulation import histogram_draws, model_draws
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import Estimator
@@ -22,6 +23,10 @@ from mlefit._result.verdict import FEW_CLUSTERS
 from mlefit._verdict.solution import AT_BOUND, NOT_IDENTIFIED, NOT_SMOOTH
 
 _DEFAULT_KINDS = {"cluster": "clusters", "hac": "blocks"}
+_PENALTY_NOTE = (
+    "The penalty is the same in every replicate, so the spread leaves out its bias and its own "
+    "uncertainty. An outside measurement is resampled if it is a part, by ml.combine."
+)
 
 
 def bootstrap(
@@ -36,16 +41,21 @@ def bootstrap(
         raise ModelError(f"The bootstrap needs an estimate to resample round. {grave[0]}")
     kind = _checked_kind(fit, kind, cluster is not None)
     likelihood = likelihood if cluster is None else likelihood.with_groups(cluster)
-    if kind == "parametric":
-        draw = resampling.model_draws(likelihood, solution.point, rng, "The parametric bootstrap")
-    elif kind == "blocks":
-        draw = resampling.block_draws(likelihood, rng, (fit.lags or 0) + 1)
-    else:
-        draw = resampling.row_draws(likelihood, rng, kind == "clusters")
 
+    def draws(part: RowLikelihood) -> resampling.Draw:
+        if kind == "parametric" or (part is not likelihood and part.is_one_unit):
+            return model_draws(part, solution.point, rng, "The parametric bootstrap")
+        if kind == "blocks":
+            return resampling.block_draws(part, rng, (fit.lags or 0) + 1)
+        if kind == "rows" and part.model.histogram_of:
+            return histogram_draws(part, None, rng, "The bootstrap")
+        return resampling.row_draws(part, rng, kind == "clusters")
+
+    draw = resampling.by_parts(likelihood, draws)
     evidence = _evidence(fit, likelihood, kind)
     if notes := _cautions(fit, kind, evidence):
         warn(" ".join(notes))
+    notes += (_PENALTY_NOTE,) * (fit.penalty is not None)
     # A resample that lacks the one unit behind an entry still estimates all the others.
     excused = set(np.flatnonzero(evidence.withheld).tolist())
 
@@ -87,15 +97,27 @@ def _checked_kind(fit: Record, kind: str | None, labelled: bool) -> str:
 
 def _evidence(fit: Record, likelihood: RowLikelihood, kind: str) -> Evidence:
     """Leverage is measured as for the sandwich whose units are the ones resampled."""
-    estimator, most_df = Estimator("hessian" if kind == "parametric" else "sandwich"), np.inf
+    binned = any(part.model.histogram_of for part in likelihood.parts.values())
+    modelled = kind == "parametric" or binned or not likelihood.has_scores
+    estimator, most_df = Estimator("hessian" if modelled else "sandwich"), np.inf
     if kind == "clusters":
-        count = len(np.unique(np.asarray(likelihood.table.groups)))
+        labels = [label for own in likelihood.map(_cluster_labels) for label in own]
+        if (count := len(labels)) > len(set(labels)):
+            raise ModelError(
+                "Some clusters have rows in several parts, which are resampled one by one. Use the "
+                "cluster errors, or give the parts different labels if they are independent."
+            )
         estimator, most_df = Estimator("cluster", clusters=count), count - 1
     elif kind == "blocks":
         estimator, most_df = fit._estimator, (likelihood.n_observations - 1) / fit._estimator.span
     freedom = measure_freedom(likelihood, fit._live("The bootstrap").solution, estimator)
     irregular = fit._involved_in(AT_BOUND) | on_support_edge(fit)
     return Evidence(np.diag(1.0 * ~fit._fixed), irregular, freedom, most_df)
+
+
+def _cluster_labels(likelihood: RowLikelihood) -> list[Any]:
+    table = likelihood.table
+    return [table.group_levels[code] for code in np.unique(np.asarray(table.groups))]
 
 
 def _cautions(fit: Record, kind: str, evidence: Evidence) -> tuple[str, ...]:

@@ -21,7 +21,8 @@ class Influence(NamedTuple):
     @classmethod
     def of(cls, likelihood: RowLikelihood, solution: Solution) -> "Influence | None":
         """The influence on the entries, or None where the model gives no scores."""
-        if not likelihood.has_scores:
+        binned = any(part.model.histogram_of for part in likelihood.parts.values())
+        if binned or not likelihood.has_scores:
             return None
         likelihood.need_memory("The influence of rows")
         basis = solution.basis[:, solution.basis.any(axis=0)]
@@ -30,15 +31,17 @@ class Influence(NamedTuple):
     def accelerations(self, by_cluster: bool) -> Array:
         """A sixth of the skewness of the influence, which the jackknife only approximates."""
         likelihood, point, basis, root = self
-        table, moments = likelihood.table, np.zeros((2, len(root)))
+        moments = np.zeros((2, len(root)))
         root = np.nan_to_num(root / np.abs(root).max(axis=1, initial=0)[:, None])
         if by_cluster:
             influence = cluster_scores(likelihood, point, basis) @ root.T
             moments += _moments(influence, np.ones((2, len(influence))))
         elif basis.size:
-            powers = np.array([[2], [3]] if table.sampling else [[1], [1]])
-            for at, scores in likelihood.scores(point, basis @ root.T):
-                moments += _moments(scores, row_weights(likelihood, at) ** powers)
+            powers = np.array([[2], [3]] if likelihood.sampling else [[1], [1]])
+            for part in likelihood.map(lambda part: part):
+                for at, scores in part.scores(point, basis @ root.T):
+                    moments += _moments(scores, row_weights(part, at) ** powers)
+            moments[0] += np.vecdot(root.dot(likelihood.known_information(point, basis)), root)
         return np.nan_to_num(moments[1] / (6 * moments[0] ** 1.5))
 
 

@@ -111,8 +111,8 @@ class Bootstrap(Displayed):
         if (method := checked_method(method, "percentile", "bca")) == "bca":
             if self._accelerations is None:
                 raise ModelError(
-                    "BCa needs the score of each row, which a total or a stored bootstrap does "
-                    'not give. Use method="percentile".'
+                    "BCa needs the score of each row, which a total, a histogram or a stored "
+                    'bootstrap does not give. Use method="percentile".'
                 )
             # Refits of an unchanged statistic differ from it by their convergence error alone.
             side = (used - self._values) / self._errors

@@ -1,19 +1,15 @@
 """New data sets for a fit: its rows or clusters drawn again, or draws from its model."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from mlefit._base import Array
 from mlefit._data.table import Table
 from mlefit._errors import DataError, ModelError
-from mlefit._inference.functions.row_rules import RowRule, required_rule
 from mlefit._likelihood.rows import RowLikelihood
-from mlefit._model.model import call_by_name
 from mlefit._solve.batch import Solutions, refit
-from mlefit._trace.draws import sampler_key
 from mlefit._verdict.solution import AT_BOUND, NOT_CONVERGED, NOT_SMOOTH
 
 MAX_REPLICATES = 1_000_000
@@ -91,7 +87,10 @@ def row_draws(likelihood: RowLikelihood, rng: np.random.Generator, by_cluster: b
         frequencies, weights = _whole_frequencies(table, "The bootstrap"), np.ones(len(table))
 
     def draw(count: int) -> RowLikelihood:
-        if (total := frequencies.sum()) == len(frequencies) and frequencies.all():
+        if likelihood.model.is_extended and not by_cluster:  # the number of events varies too
+            counts = rng.poisson(frequencies, (count, len(frequencies)))
+            counts[~counts.any(axis=1), rng.integers(len(frequencies))] = 1
+        elif (total := frequencies.sum()) == len(frequencies) and frequencies.all():
             counts = _tallies(rng.integers(total, size=(count, total)))
         else:
             counts = rng.multinomial(total, frequencies / total, count)
@@ -119,45 +118,16 @@ def block_draws(likelihood: RowLikelihood, rng: np.random.Generator, length: int
     return draw
 
 
-def model_draws(
-    likelihood: RowLikelihood, point: Array, rng: np.random.Generator, purpose: str
-) -> Draw:
-    """Simulate the response from the model at a point, keeping the other columns."""
-    model, table = likelihood.model, unweighted(likelihood, purpose)
-    sampler = required_rule(model, "sampler", purpose)
-
-    def sample(values: dict[str, Any], seed: Any) -> Mapping[str, Any]:
-        drawn = call_by_name(sampler, values, sampler_key(seed))
-        return drawn if isinstance(drawn, Mapping) else {model.response: drawn}
-
-    rule = RowRule(likelihood, sample, np.int64(0))
-    for name, shape in rule.shapes.items():
-        column = table.columns.get(name)
-        wanted = None if column is None else column.shape[0 if model.joint else 1 :]
-        if shape != wanted:
-            raise ModelError(
-                f"The sampler of {model.name} draws {name!r} with shape {shape}, but "
-                + ("the model has no such column." if wanted is None else f"it must be {wanted}.")
-            )
-
-    def draw(count: int) -> RowLikelihood:
-        copies = table.take(np.tile(np.arange(len(table)), count))
-        units = count if model.joint else len(copies)
-        given = copies.columns
-        if model.joint:
-            given = {k: v.reshape(count, -1, *v.shape[1:]) for k, v in given.items()}
-        drawn = rule(point, given, rng.integers(2**63, size=units))
-        drawn = {name: values.reshape(copies.columns[name].shape) for name, values in drawn.items()}
-        if any(np.isnan(values).any() for values in drawn.values()):
-            raise ModelError(f"The sampler of {model.name} gives NaN at the estimates. Check it.")
-        simulated = replace(copies, columns={**copies.columns, **drawn})
-        return likelihood.on(simulated, np.full(count, len(table)))
-
-    return draw
+def by_parts(likelihood: RowLikelihood, make: Callable[[RowLikelihood], Draw]) -> Draw:
+    """Draw each part of a combined likelihood by itself."""
+    draws = {part: make(part) for part in likelihood.parts.values()}
+    return lambda count: likelihood.with_parts(lambda part: draws[part](count))
 
 
 def numbers_per_set(likelihood: RowLikelihood, repeated: bool) -> int:
     """The size of one new data set, in which rows may be `repeated` by their weights."""
+    if likelihood.model.parts:
+        return sum(numbers_per_set(part, repeated) for part in likelihood.parts.values())
     rows = max(likelihood.n_rows, int(likelihood.n_observations) * repeated)
     columns = likelihood.table.columns.values()
     # A sparse matrix's size counts only what it stores.

@@ -1,0 +1,97 @@
+"""The events that each component of an extended or binned fit expects, beside those seen."""
+
+from typing import Any
+
+import numpy as np
+
+from mlefit._base import Array
+from mlefit._display.spectrum import Histogram, draw_spectrum
+from mlefit._errors import ModelError
+from mlefit._inference.comparison.ingredients import is_ready
+from mlefit._inference.functions.row_rules import RowRule
+from mlefit._likelihood.rows import RowLikelihood
+from mlefit._model.model import WORTH, call_by_name, check_discreteness_known
+from mlefit._result.record import Record
+
+_AVERAGED_ROWS = 100
+_CURVE = 400  # points
+_WHOLE = 1e-5  # the error in a mass of one that is let pass
+
+
+def _expected(likelihood: RowLikelihood, point: Array, low: Array, high: Array) -> Array:
+    """As (intervals, components), averaged over rows if the components read other columns."""
+    model, table = likelihood.model, likelihood.table
+    assert model.log_counts is not None
+    log_counts = model.log_counts
+    rule = RowRule(
+        likelihood, lambda values, ends: {"log": call_by_name(log_counts, values, *ends)}, [0.0, 0]
+    )
+    varied = model.is_extended and len(table.columns) > 1
+    rows = likelihood.spread(_AVERAGED_ROWS if varied else 1)
+    columns = table.take(np.tile(rows, len(low))).columns
+    logs = rule.flat(point, columns, np.c_[low, high].repeat(len(rows), axis=0))
+    return np.exp(logs).reshape(len(low), len(rows), -1).mean(axis=1)
+
+
+def check_components(likelihood: RowLikelihood, point: Array) -> None:
+    """Refuse a hand-written component that is no whole density, since its yield would be wrong.
+
+    It must have a mass of at most 1 over the data, and of at least 1 over all values.
+    """
+    for part in likelihood.parts.values():
+        model, columns = part.model, part.table.columns
+        events = model.histogram_of or model
+        if not model.yields or len(events.columns) > 1 or is_ready(model):
+            continue
+        names = [model.response] if model.is_extended else ["low", "high"]
+        seen = np.concatenate([columns[name] for name in names])
+        if seen.ndim > 1 or (events.discrete is None and not (seen % 1).any()):
+            continue
+        ends = np.array([seen.min(), -np.inf]), np.array([seen.max(), np.inf])
+        natural = part.layout.entries.split(part.layout.natural(point))
+        for name, (inside, whole) in zip(model.yields, _expected(part, point, *ends).T):
+            over, under = (mass / natural[name] for mass in (inside, whole))
+            if over > 1 + _WHOLE or under < 1 - _WHOLE:
+                mass = f"{over:.6g} over the data alone" if over > 1 else f"only {under:.6g}"
+                raise ModelError(
+                    f"The density behind {name!r} integrates to {mass}, so that would not be a "
+                    "number of events. Wrap it in ml.normalized(model, lower=..., upper=...), with "
+                    "the range in which events were recorded."
+                )
+
+
+def _binned(likelihood: RowLikelihood) -> tuple[Array, ...]:
+    """The ends of the closed bins, their counts, and the weight of one event in each."""
+    model, table = likelihood.model, likelihood.table
+    if model.histogram_of:
+        found = [1.0 * table.columns[name] for name in ("low", "high", model.response, WORTH)]
+        return tuple(values[np.isfinite(found[1] - found[0])] for values in found)
+    y = table.columns[model.response]
+    check_discreteness_known(model, y)
+    count = int(np.clip(np.sqrt(likelihood.n_observations), 5, 80))
+    edges = np.histogram_bin_edges(y, count)
+    if model.discrete:
+        step = 1 + np.ptp(y) // count
+        edges = np.arange(y.min(), y.max() + step + 1, step) - 0.5
+    weights = table.row_weights * table.weight_scale
+    counts = np.histogram(y, edges, weights=weights)[0]
+    variances = np.histogram(y, edges, weights=weights ** (1 + table.sampling))[0]
+    worth = np.where(counts > 0, variances / counts, variances.sum() / counts.sum())
+    return edges[:-1], edges[1:], counts, worth
+
+
+def spectrum(fit: Record) -> Any:
+    """Draw the data, the components and their sum, and the pulls; and return the figure."""
+    likelihood, solution, _ = fit._live("A plot")
+    likelihood.need_memory("A plot")
+    model, (low, high, counts, worth) = likelihood.model, _binned(likelihood)
+    fitted = Histogram(low, high, _expected(likelihood, solution.point, low, high))
+    means = fitted.counts.sum(axis=1)
+    pulls = (counts - means) / np.sqrt(means * worth)
+    if not (model.histogram_of or model).discrete:
+        edges = np.linspace(low.min(), high.max(), _CURVE)
+        fine = edges[:-1], edges[1:]
+        fitted = Histogram(*fine, _expected(likelihood, solution.point, *fine))
+    names = [name.removesuffix("_yield") for name in model.yields]
+    label, data = (model.histogram_of or model).response, Histogram(low, high, counts)
+    return draw_spectrum(fit.model_name, label, data, np.sqrt(counts * worth), pulls, fitted, names)
