@@ -19,16 +19,18 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import scipy.integrate
 import scipy.optimize
 import scipy.stats
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from iminuit import Minuit
+from iminuit import Minuit, cost
 from jax.scipy.special import gammaln
 from statsmodels.base.model import GenericLikelihoodModel
 
@@ -295,6 +297,95 @@ def small(scale):
     print(f"  compilations after the first fit: {sum(compilations)}")
 
 
+def peak_on_a_background(events):
+    rng = np.random.default_rng(0)
+    mass = np.r_[rng.normal(5.28, 0.025, events // 6), 5 + rng.exponential(1 / 3, events)]
+    window = {"lower": 5, "upper": 5.6}
+    model = ml.extended(
+        signal=ml.truncated(ml.distributions.normal, **window),
+        background=ml.truncated(ml.distributions.exponential, **window),
+    )
+    return model, rng.permutation(mass[mass < 5.6])
+
+
+def from_cost(objective, positive, **start):
+    minuit = Minuit(objective, **start)
+    minuit.limits[positive] = (1e-9, None)
+    minuit.migrad().hesse()
+    return np.array(minuit.values), np.array(minuit.errors)
+
+
+def peak_by_iminuit(make_cost, rule, events):
+    from numba_stats import truncexpon, truncnorm
+
+    def total(y, signal, background, mu, sigma, rate):
+        peak = getattr(truncnorm, rule)(y, 5, 5.6, mu, sigma)
+        found = signal * peak + background * getattr(truncexpon, rule)(y, 5, 5.6, 5, 1 / rate)
+        return (signal + background, found) if rule == "pdf" else found
+
+    start = {"signal": 0.1 * events, "background": 0.9 * events, "mu": 5.3, "sigma": 0.04}
+    return from_cost(make_cost(total), ["signal", "background", "sigma", "rate"], **start, rate=2)
+
+
+def extended(scale):
+    model, y = peak_on_a_background(int(1e6 * scale))
+    peer = lambda _: peak_by_iminuit(partial(cost.ExtendedUnbinnedNLL, y), "pdf", len(y))
+    own = lambda _: with_mlefit(model, y)
+    race(f"Extended, {len(y):,} events", own, {"iminuit with numba-stats": peer}, 3, 2)
+
+
+def binned(_):
+    model, y = peak_on_a_background(20_000)
+    count, edges = np.histogram(y, 200, (5, 5.6))
+    data = {"low": edges[:-1], "high": edges[1:], "count": count}
+    peer = lambda _: peak_by_iminuit(partial(cost.ExtendedBinnedNLL, count, edges), "cdf", len(y))
+    own = lambda _: with_mlefit(ml.binned(model), data)
+    race("Extended, 200 bins", own, {"iminuit with numba-stats": peer}, 9, 9)
+
+
+def two_parts(scale):
+    from numba_stats import norm
+
+    rng = np.random.default_rng(0)
+    data = {"a": rng.normal(91, 2, int(5e5 * scale)), "b": rng.normal(91, 5, int(5e5 * scale))}
+    normal = ml.distributions.normal
+    model = ml.combine(a=normal, b=ml.rename(normal, sigma="other"))
+
+    def peer(_):
+        first = cost.UnbinnedNLL(
+            data["a"], lambda y, mu, sigma: norm.logpdf(y, mu, sigma), log=True
+        )
+        second = cost.UnbinnedNLL(
+            data["b"], lambda y, mu, other: norm.logpdf(y, mu, other), log=True
+        )
+        return from_cost(first + second, ["sigma", "other"], mu=90, sigma=3, other=3)
+
+    own = lambda _: with_mlefit(model, data)
+    race(f"Two parts of {len(data['a']):,} rows", own, {"iminuit with numba-stats": peer}, 9, 5)
+
+
+def quartic(y, a, b, c, d):
+    return y * (a + y * (b + y * (c - d * y)))
+
+
+def normalized(scale):
+    rng, rows = np.random.default_rng(0), max(int(1e4 * scale), 200)
+    y = rng.normal(rng.choice([-1.4, 0.8], rows), 0.45)
+    model = ml.model(**dict.fromkeys("abc", ml.real()), d=ml.positive())(quartic)
+
+    def deviance(a, b, c, d):
+        mass = scipy.integrate.quad(lambda t: np.exp(quartic(t, a, b, c, d)), -np.inf, np.inf)[0]
+        return 2 * (rows * np.log(mass) - quartic(y, a, b, c, d).sum())
+
+    race(
+        f"A normalised kernel, {rows:,} rows",
+        lambda _: with_mlefit(ml.normalized(model), y),
+        {"iminuit with quad": lambda _: from_cost(deviance, ["d"], a=0, b=0, c=0, d=1)},
+        9,
+        9,
+    )
+
+
 FIRST_CALL = f"""
 import time, jax, jax.numpy as jnp, numpy as np, mlefit as ml
 def normal(y, mu, sigma):
@@ -323,7 +414,8 @@ def first_fit(scale):
 
 EVERYDAY = first_fit, small, extremes, formula, edited_formula
 LARGE = many_rows, ready_gamma, counts, binary, many_levels, many_fits
-WORKLOADS = {workload.__name__: workload for workload in EVERYDAY + LARGE}
+COMPOSED = extended, two_parts, binned, normalized
+WORKLOADS = {workload.__name__: workload for workload in EVERYDAY + LARGE + COMPOSED}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

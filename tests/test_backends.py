@@ -17,7 +17,7 @@ from mlefit._likelihood.assembly import make_likelihood
 ROWS = 300
 
 
-def assert_back_ends_agree(model, data, start=None, **options):
+def assert_back_ends_agree(model, data, start=None, within=1e-9, **options):
     """At a few points, in value, gradient and Hessian. The density must run in NumPy."""
     with np.errstate(all="ignore"):
         likelihood = make_likelihood(model, data, **options)
@@ -35,7 +35,9 @@ def assert_back_ends_agree(model, data, start=None, **options):
         ]
     assert all(np.isfinite(part).all() for part in wanted)
     for mine, theirs in found:
-        np.testing.assert_allclose(mine, theirs, rtol=1e-9, atol=1e-10 * np.abs(theirs).max())
+        np.testing.assert_allclose(
+            mine, theirs, rtol=within, atol=within / 10 * np.abs(theirs).max()
+        )
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -245,8 +245,6 @@ def test_late_entry_with_censoring_matches_the_closed_form():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: censored(bare, right=3), r"replace\(log_cdf=lambda hours, k, life"),
-        (lambda: truncated(mixture(bare, 2), lower=1), "needs the CDF"),
         (lambda: censored(normal), "exactly one"),
         (lambda: censored(normal, event="seen", left=0), "exactly one"),
         (lambda: censored(normal, event=np.ones(3)), "column's name"),

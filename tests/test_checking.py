@@ -149,7 +149,7 @@ def test_the_panel_allows_for_weights():
         assert_allclose(steps[1:], (places[1:, None] >= TREES) @ weights / 78)
 
 
-def test_without_a_cdf_the_plot_shows_the_estimates():
+def test_without_a_known_cdf_the_plot_shows_the_estimates():
     fit = ml.fit(counts, DATA)
     (ax,) = fit.plot().axes
     assert [label.get_text() for label in ax.get_yticklabels()] == fit.labels
@@ -159,9 +159,9 @@ def test_bad_requests():
     bare, fit = ml.fit(counts, DATA), ml.fit(normal, TREES)
     misshapen = ml.fit(normal.replace(sampler=lambda key, mu: [mu, mu]), TREES)
     for run, message in [
-        (bare.simulate, r"replace\(sampler="),
-        (bare.residuals, r"replace\(log_cdf="),
-        (bare.goodness_of_fit, r"replace\(log_cdf="),
+        (bare.simulate, "discrete=True"),
+        (bare.residuals, "discrete=True"),
+        (bare.goodness_of_fit, "discrete=True"),
         (misshapen.simulate, r"shape \(2,\)"),
         (lambda: fit.simulate(0), "n must"),
         (lambda: fit.simulate(10**12), "n must"),

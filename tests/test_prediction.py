@@ -101,7 +101,7 @@ def test_bad_requests(fit):
         (lambda: fit.predict(NEW, "mu"), "function must"),
         (lambda: fit.predict(NEW, lambda mean: mean), "'mean'.*Available"),
         (lambda: fit.membership(), "no components"),
-        (lambda: matrix.predict(quantile=0.5), "quantile"),
+        (lambda: matrix.predict(quantile=0.5), "discrete=True"),
         (lambda: matrix.predict({"X": X[:, :2]}, lambda X, beta: X @ beta), r"shape \(3,\)"),
         (lambda: ml.fit(normal, TREES).predict({"y": []}), "no rows"),
         (lambda: ml.fit(autoregression, SERIES).predict(), "joint model"),

@@ -28,7 +28,12 @@ def _tail(model: Model, upper: bool, row: Row) -> jax.Array:
 
 def _quantile(model: Model, probability: Real, row: Row) -> jax.Array:
     row = at_point(model, row, 0)  # so that new data need no response
-    return invert(lambda y: both_tails(model, row, y), probability, discrete=bool(model.discrete))
+
+    def tails(y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        below, above = both_tails(model, row, y)
+        return below, jnp.where(jnp.isnan(below), below, above)  # only the CDF checks the mass
+
+    return invert(tails, probability, discrete=bool(model.discrete))
 
 
 def _draw(model: Model, key: jax.Array, row: Row) -> jax.Array:

@@ -64,12 +64,14 @@ def _finite(logs: jax.Array) -> jax.Array:
     return jnp.where(logs < np.inf, logs, -np.inf)
 
 
-def _total(each: Integrand, points: jax.Array, log_weights: jax.Array) -> jax.Array:
+def _total(each: Integrand, points: jax.Array, log_weights: jax.Array, size: Any) -> jax.Array:
     """Points with no mass give way to one that has some, since their derivatives may be NaN."""
     logs = _finite(jax.lax.stop_gradient(jax.lax.map(each, points)) + log_weights)
     some, best = logs > -np.inf, points.ravel()[logs.argmax()]
     logs = jax.lax.map(each, jnp.where(some, points, best)) + log_weights
-    return jnp.where(jnp.abs(best) > ESCAPED, np.inf, jax.nn.logsumexp(logs, where=some))
+    return jnp.where(
+        jnp.abs(best) > ESCAPED * (1 + size), np.inf, jax.nn.logsumexp(logs, where=some)
+    )
 
 
 def _sum(each: Integrand, *given: Any) -> jax.Array:
@@ -80,7 +82,7 @@ def _sum(each: Integrand, *given: Any) -> jax.Array:
     first = jnp.maximum(scouts[_finite(each(scouts)).argmax()] - half, low)
     points = first + np.arange(_COUNTS)
     inside = (points <= high) & (points < first + 2 * half)
-    return _total(each, points[None], jnp.where(inside, 0.0, -np.inf)[None])
+    return _total(each, points[None], jnp.where(inside, 0.0, -np.inf)[None], jnp.abs(first))
 
 
 @jax.jit
@@ -130,10 +132,10 @@ def _integral(each: Integrand, low: Any, high: Any, check: Any, hints: Any) -> j
     panels = _first_panels(*jax.lax.stop_gradient((low, high, check, hints)))
     state, free = (panels, _errors(each, panels)), np.arange(len(panels))[-_HALVINGS:]
     points, stretch = _nodes(jax.lax.scan(partial(_halve_the_worst, each), state, free)[0][0])
-    value = _total(each, points, stretch + np.log(_WEIGHTS))
-    # An end that moves, as under a quantile's search, takes mass with it.
     ends = jnp.stack([low, high])
     ends = jnp.where(finite := jnp.isfinite(ends), ends, 0)
+    value = _total(each, points, stretch + np.log(_WEIGHTS), jnp.abs(ends).max())
+    # An end that moves, as under a quantile's search, takes mass with it.
     flux = jax.lax.stop_gradient(jnp.exp(_finite(each(ends) - value))) * finite * np.array([-1, 1])
     value += flux @ (ends - jax.lax.stop_gradient(ends))
     return jnp.where(jnp.isnan(low) | jnp.isnan(high), np.nan, value)

@@ -132,7 +132,9 @@ def _scout(
     )
     # A density that rises all the way has overflowed, or soon will.
     overflows = found[each, np.minimum(best + 1, logs.shape[1] - 1)] == np.inf
-    rising = (overflows | (distances[each, best] > ESCAPED)) & matters[each, best]
+    rising = (overflows | (distances[each, best] > ESCAPED * (1 + np.abs(rays.origin)))) & matters[
+        each, best
+    ]
     return panels, ends, rays.row[rising & (rays.far == np.inf)]
 
 

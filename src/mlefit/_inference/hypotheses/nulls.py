@@ -31,7 +31,7 @@ def fixed_on_edge(fit: Record) -> dict[str, int]:
 def redundancy(fit: Record) -> int:
     """How many of the free parameters do not count."""
     footing = footing_of(fit)
-    return footing.n_free - fit.n_parameters if footing else 0
+    return footing.n_free - int(fit.n_parameters) if footing else 0
 
 
 def locate(restricted: Record, full: Record, loglik: float, footings: Sequence[Footing]) -> Null:
