@@ -324,7 +324,7 @@ def peak_by_iminuit(make_cost, rule, events):
         return (signal + background, found) if rule == "pdf" else found
 
     start = {"signal": 0.1 * events, "background": 0.9 * events, "mu": 5.3, "sigma": 0.04}
-    return from_cost(make_cost(total), ["signal", "background", "sigma", "rate"], **start, rate=2)
+    return from_cost(make_cost(total), ["sigma", "rate"], **start, rate=2)
 
 
 def extended(scale):

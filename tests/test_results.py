@@ -151,6 +151,16 @@ def test_files_in_format_2_open(load):
         ml.lr_test(ml.fit(normal, TREES), fit)
 
 
+def test_a_composed_fit_in_format_2_opens():
+    """The trees in two parts, with sigma 20 and a prior of 100 ± 10. Never to be written again."""
+    fit = ml.Fit.from_dict(json.loads((STORED / "format_2_composed.json").read_text()))
+    mean = (TREES.sum() + 4 * 100) / 16
+    assert (fit.estimates["mu"], fit.standard_errors["mu"]) == pytest.approx((mean, 5))
+    second = scipy.stats.norm.logpdf(TREES[4:], mean, 20).sum()
+    assert fit.parts["second"] == pytest.approx((8, second))
+    assert (fit.penalty, fit.n_parameters) == pytest.approx((-((mean - 100) ** 2) / 200, 0.75))
+
+
 def test_a_pickle_names_no_private_path():
     class PublicOnly(pickle.Unpickler):
         def find_class(self, module, name):

@@ -31,9 +31,14 @@ def _witnessed(density: Density) -> Jaxpr:
     """Each integral is cut at the row's own response, where there must be mass, and done finely."""
 
     def rule(equation: Equation, *_: Any) -> Equation:
-        return jaxprs.calling(jnp.copy, equation) if _calls(equation, "witness") else equation
+        return jaxprs.calling(_first, equation) if _calls(equation, "witness") else equation
 
     return jaxprs.rewrite(density.frozen.jaxpr, rule)
+
+
+def _first(points: Any) -> Any:
+    """Under vmap a witness is given several points, and still has one result."""
+    return points.ravel()[0]
 
 
 def _zeros(results: tuple[Any, ...], *_: Any) -> list[Any]:
