@@ -113,8 +113,12 @@ def has_one_maximum(
     slopes = evaluate(slope_runner, settings[:, :, None])
 
     moves = settings.T - settings.T[:, None]  # from each setting to each other
-    if _lies_below(values, values[:, None], moves @ slopes.swapaxes(0, 1)):
-        return True
+    # A positive parameter may make it concave on its own scale, and not in its log.
+    for own in [moves, np.where(is_log, np.expm1(moves), moves)][
+        : 1 + (is_log.any() and not concave)
+    ]:
+        if _lies_below(values, values[:, None], own @ slopes.swapaxes(0, 1)):
+            return True
     # With covariates inside the kernel, exceptions are too rare to be found among so few rows.
     data = [(set(x.tolist()), x) for x in block.data(_data_in(split.results[0]))]
     data = [(seen, x) for seen, x in data if len(seen) > 1]

@@ -26,7 +26,7 @@ Row = dict[str, Any]
 EXACT, NEEDED, INTERVAL = NOTES = "_exact", "_needed", "_interval"
 ROW_RULES = (
     *("log_density", "sampler", "log_cdf", "log_survival", "quantile"),
-    *("row_parameters", "log_membership", "log_counts"),
+    *("row_parameters", "log_membership", "log_between", "log_counts"),
 )
 
 

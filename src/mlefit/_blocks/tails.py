@@ -90,6 +90,8 @@ def log_between(model: Model, row: Row, low: Real | None, high: Real | None) -> 
     """log P(low < Y <= high). None stands for an end that is open in every row."""
     if low is None or high is None:
         return log_tail(model, row, low if high is None else high, upper=high is None)
+    if model.log_between is not None:
+        return call(model, "log_between", row, low, high)
     return log_mass_and_tail(model, row, low, high)[0]
 
 

@@ -104,6 +104,7 @@ def _truncate(model: Model, window: Window, block: str) -> Model:
         sampler=rule(_draw, model, window),
         log_cdf=rule(_log_cdf, model, window),
         log_survival=rule(_log_survival, model, window),
+        log_between=rule(_log_between, model, window),
         quantile=rule(_quantile, model, window),
         log_membership=model.log_membership and rule(_log_membership, model, window),
         **passed_on(model, ["start", "row_parameters"]),
@@ -143,6 +144,13 @@ def _log_survival(model: Model, window: Window, row: Row) -> jax.Array:
     (low, high), y = _ends(model, window, row), row[model.response]
     part = log_between(model, row, y if low is None else jnp.where(y > low, y, low), high)
     return _given_window(model, window, row, part)
+
+
+def _log_between(model: Model, window: Window, first: Real, last: Real, row: Row) -> jax.Array:
+    low, high = _ends(model, window, row)
+    first = first if low is None else jnp.where(first > low, first, low)
+    last = last if high is None else jnp.where(last < high, last, high)
+    return _given_window(model, window, row, log_between(model, row, first, last))
 
 
 def _quantile(model: Model, window: Window, probability: Real, row: Row) -> jax.Array:

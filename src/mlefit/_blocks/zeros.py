@@ -81,6 +81,7 @@ def _with_zeros(model: Model, block: str) -> Model:
         sampler=sampler,
         log_cdf=rule(_log_tail, model, excludes, False) if tails else None,
         log_survival=rule(_log_tail, model, excludes, True) if tails else None,
+        log_between=None,
         quantile=quantile,
         row_parameters=model.row_parameters and rule(_row_parameters, model),
         log_membership=None if block == "hurdle" else rule(_log_membership, model),

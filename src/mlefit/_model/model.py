@@ -45,7 +45,7 @@ class Model:
         multivariate: whether the response is a vector, so that a table of variables can be it.
         infinite_columns: columns in which an infinity is meant, such as an open interval's end.
 
-    The other attributes are set by `ml.combine`, `ml.penalized`, `ml.extended` and `ml.binned`.
+    The other attributes are for the building blocks to set.
     """
 
     log_density: Function
@@ -73,6 +73,7 @@ class Model:
     parts: tuple[tuple[str, "Model"], ...] = ()
     penalties: tuple[Function, ...] = ()
     yields: tuple[str, ...] = ()
+    log_between: Function | None = None  # takes two ends; a quicker way than through both tails
     log_counts: Function | None = None  # takes two ends; each component's expected events there
     histogram_of: "Model | None" = None
     bin_summaries: Function | None = None  # the columns that a bin needs of its whole histogram

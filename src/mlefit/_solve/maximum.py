@@ -16,7 +16,7 @@ from mlefit._errors import DataError, ModelError
 from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve.candidates import Candidates
 from mlefit._solve.choice import best_of, distinct
-from mlefit._solve.search import LARGE_MODEL, SEARCH_ITERATIONS, Search
+from mlefit._solve.search import LARGE_MODEL, SEARCH_ITERATIONS, Search, worth_judging
 from mlefit._verdict.probes import CONVERGED
 from mlefit._verdict.solution import MANY_MAXIMA, SAME_HEIGHT, Finding, Solution
 
@@ -165,6 +165,9 @@ def _outcome(likelihood: Likelihood, found: Search, hint: Array, search: bool) -
     # Of maxima that are equal the hint's own wins, and then the nearest to it, or to zero.
     offsets = layout.natural(peaks.points) - (layout.natural(hint) if hinted else 0)
     order = np.lexsort((np.nansum(offsets**2, axis=1), np.arange(len(peaks)) >= found.hinted))
+    order = order[
+        (worth_judging(peaks, found.best) | (np.arange(len(peaks)) < found.hinted))[order]
+    ]
     best = best_of(likelihood, distinct(likelihood, peaks[order], found.leader))
     own = peaks.value[: found.hinted].max(initial=-np.inf)
     known = any(abs(value - own) < SAME_HEIGHT for _, value in best.others)

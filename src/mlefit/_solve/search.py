@@ -8,7 +8,7 @@ from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve import scans
 from mlefit._solve.candidates import Candidates
 from mlefit._verdict.noise import rounding
-from mlefit._verdict.probes import regular
+from mlefit._verdict.probes import NARROW, regular
 from mlefit._verdict.solution import NOISE_MARGIN, SAME_HEIGHT
 
 SEARCH_ITERATIONS = 200
@@ -20,12 +20,20 @@ _ROUGHLY = 0.03  # standard errors from the top, at which a climb's height is kn
 _SAME_HILL = 0.5  # standard errors from a regular maximum, from where a climb can only end on it
 _NEAR_THE_BEST, _TOP_SHARE = 5.0, 0.25  # in log-likelihood, or of its lead on the median maximum
 _LAST_STEPS = 6
+_STAGES = 24, 8, 28, 140  # iterations, which add up to those of a search
+_FAR_BELOW = 25.0
+_SPURT = 2.0  # by which a climb may yet quicken
 _FIRST_WAVE, _WAVE, _MOST_WAVES = 5, 24, 12
 _ENOUGH_HITS, _LOOKOUTS = 3, 4
 _CROWDED = 20  # maxima near the best, among which it may be hit often just for where it lies
 _RUGGED = 4  # maxima, among which one wave without news is no longer enough
 _MISFIT = 3.0  # the ratio between the scores' variance and the information, either way
 _WORK = 2e6  # rows times parameters, beyond which waves are smaller
+
+
+def worth_judging(peaks: Peaks, best: float) -> Array:
+    """All but the ends on narrow ridges far below the best, which are slow to tell from maxima."""
+    return (peaks.value > best - _FAR_BELOW) | (peaks.strength.min(axis=1, initial=1) > NARROW)
 
 
 class Search:
@@ -59,7 +67,7 @@ class Search:
         if (leader := self.leader) is not None and (gaps > self._resolution).any():
             noise = rounding(self.likelihood, leader.points, None, leader.value)[0]
             self._resolution = max(SAME_HEIGHT, NOISE_MARGIN * noise)
-        new = gaps > self._resolution
+        new = (gaps > self._resolution) & worth_judging(peaks, self.best)
         fresh = peaks[new]
         found: list[float] = []
         for k in np.flatnonzero(regular(self.likelihood, fresh, None)) if len(fresh) else ():
@@ -81,14 +89,7 @@ class Search:
             return False
         self._tried.update(key for key, _ in new)
         starts = np.array([start for _, start in new])
-        near: tuple[Array, ...] = ()
-        if (leader := self.leader) is not None and self.likelihood.size <= LARGE_MODEL:
-            ruler = np.linalg.inv(leader.basis) / _SAME_HILL
-            near = tuple(part.repeat(len(starts), axis=0) for part in (leader.points, ruler))
-        peaks = ascend(
-            self.likelihood, starts, None, None, *near,
-            max_iterations=SEARCH_ITERATIONS, tolerance=_ROUGHLY,
-        )  # fmt: skip
+        peaks = self._race(starts)
         self.heights += [self.best] * int(np.count_nonzero(peaks.iterations < 0))
         peaks = peaks[(peaks.iterations >= 0) & np.isfinite(peaks.value)]
         if not len(peaks):
@@ -98,6 +99,36 @@ class Search:
             if len(at := np.flatnonzero(chosen & (peaks.distance < _ROUGHLY))):
                 peaks[at] = ascend(self.likelihood, peaks.points[at], max_iterations=steps)
         return self.add(peaks)
+
+    def _race(self, starts: Array) -> Peaks:
+        """Climb in stages, dropping out those that gain far too slowly to reach the leader."""
+        near: list[Array] = []
+        if (leader := self.leader) is not None and self.likelihood.size <= LARGE_MODEL:
+            near = [leader.points, np.linalg.inv(leader.basis) / _SAME_HILL]
+
+        def climb(points: Array, steps: int) -> Peaks:
+            summits = (part.repeat(len(points), axis=0) for part in near)
+            return ascend(
+                self.likelihood,
+                points,
+                None,
+                None,
+                *summits,
+                max_iterations=steps,
+                tolerance=_ROUGHLY,
+            )
+
+        peaks = climb(starts, done := _STAGES[0])
+        going = np.flatnonzero(peaks.iterations >= done)
+        for steps in _STAGES[1:]:
+            if not len(going):
+                break
+            before, more = peaks.value[going], climb(peaks.points[going], steps)
+            more.iterations[more.iterations >= 0] += done
+            peaks[going], done = more, done + steps
+            reach = (more.value - before) / steps * SEARCH_ITERATIONS * _SPURT + WORTH_FINISHING
+            going = going[(more.iterations >= done) & (more.value + reach > self.best)]
+        return peaks
 
     def run(self, first: Array | None) -> None:
         """Go on from the climbs so far, of which one began at `first`."""

@@ -11,7 +11,7 @@ from mlefit._likelihood.protocol import Likelihood
 from mlefit._verdict.noise import UNRESOLVED, rounding, sets_or_first, total_noise
 
 CONVERGED = 1e-3  # the largest remaining step, in standard errors
-_NARROW = 1e-4  # an eigenvalue, below which a straight line says little about a curved ridge
+NARROW = 1e-4  # an eigenvalue, below which a straight line says little about a curved ridge
 _LEAST_FALL = 0.1  # of that predicted, without which a crest is still rising or level
 _VAGUE = 2.0  # a standard error on the log scale
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(5)
@@ -122,7 +122,7 @@ def sound_directions(
     doubted = ~straight
     doubted[at] = good[at]
     weakest = peaks.strength.argmin(axis=1)[peak] == column  # the profile would slide along that
-    at = np.flatnonzero(doubted & weakest & (peaks.strength[peak, column] < _NARROW))
+    at = np.flatnonzero(doubted & weakest & (peaks.strength[peak, column] < NARROW))
     falls = _crest_drops(likelihood, peaks[peak[at]], owners[peak[at]], moves[at], noise[peak[at]])
     good[at] = np.where(straight[at], (falls > _LEAST_FALL).all(axis=0), _agree(falls, 0.1))
     sound[peak, column] = good
