@@ -109,14 +109,9 @@ class Search:
         def climb(points: Array, steps: int) -> Peaks:
             summits = (part.repeat(len(points), axis=0) for part in near)
             return ascend(
-                self.likelihood,
-                points,
-                None,
-                None,
-                *summits,
-                max_iterations=steps,
-                tolerance=_ROUGHLY,
-            )
+                self.likelihood, points, None, None, *summits,
+                max_iterations=steps, tolerance=_ROUGHLY,
+            )  # fmt: skip
 
         peaks = climb(starts, done := _STAGES[0])
         going = np.flatnonzero(peaks.iterations >= done)
