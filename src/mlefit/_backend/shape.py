@@ -114,9 +114,8 @@ def has_one_maximum(
 
     moves = settings.T - settings.T[:, None]  # from each setting to each other
     # A positive parameter may make it concave on its own scale, and not in its log.
-    for own in [moves, np.where(is_log, np.expm1(moves), moves)][
-        : 1 + (is_log.any() and not concave)
-    ]:
+    natural = [np.where(is_log, np.expm1(moves), moves)] if is_log.any() and not concave else []
+    for own in (moves, *natural):
         if _lies_below(values, values[:, None], own @ slopes.swapaxes(0, 1)):
             return True
     # With covariates inside the kernel, exceptions are too rare to be found among so few rows.

@@ -18,6 +18,8 @@ _FEW = 16  # rows, among which no repeats are looked for
 _WORTH_SHARING = 4  # rows to each density
 _LEAST_SHARE = 1e-4  # of a shared integral, below which a row's part has too few digits
 
+_last: list[tuple[object, Integral | None]] = [(None, None)]
+
 
 @dataclass(frozen=True)
 class Densities:
@@ -41,6 +43,14 @@ class Densities:
         return found if found.shape == points.shape else np.broadcast_to(found, points.shape)
 
     def integral(self, low: Array, high: Array) -> Integral:
+        """The last is kept, since blocks of rows, and a value and its slopes, ask for the same."""
+        key = self.log_density, self.discrete, *(x.tobytes() for x in (low, high, *self.given))
+        known, found = _last[0]
+        if found is None or known != key:
+            _last[0] = key, (found := self._integral(low, high))
+        return found
+
+    def _integral(self, low: Array, high: Array) -> Integral:
         hints = np.empty((len(low), self.marks))
         for k, hint in enumerate(self.given[: self.marks]):
             hints[:, k] = hint
