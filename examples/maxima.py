@@ -297,7 +297,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("families", nargs="*", help=f"any of {', '.join(FAMILIES)}")
     parser.add_argument("--count", type=int, default=100, help="data sets for each family")
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print(f"{'':32} right flagged wrong  not ok  slowest, s")
