@@ -6,6 +6,7 @@ import pytest
 from common import log_normal, rng
 from jax.scipy.special import gammaln
 from scipy import stats
+from scipy.special import zeta
 from test_backends import assert_back_ends_agree
 
 import mlefit as ml
@@ -152,6 +153,25 @@ def test_residuals_quantiles_and_simulation(bare, law, y):
         assert fit.predict(quantile=p).estimates["quantile"][0] == pytest.approx(law.ppf(p))
     assert stats.kstest(fit.simulate(20)["y"].ravel(), law.cdf).pvalue > 0.01
     assert len(fit.plot().axes) == 4
+
+
+def test_quantiles_of_power_laws():
+    power = ml.model(a=POSITIVE)(lambda y, a: -a * jnp.log(y))
+    cauchy = ml.normalized(ml.model(a=POSITIVE)(lambda y, a: -jnp.log1p((y / a) ** 2)))
+    for model, a, law in [
+        (ml.normalized(power, lower=1), 3.1, stats.pareto(2.1)),
+        (ml.normalized(power, lower=1), 1.2, stats.pareto(0.2)),
+        (cauchy, 2, stats.cauchy(0, 2)),
+    ]:
+        fit = ml.fit(model, [1.5] * 300, fixed={"a": a})
+        for p in (0.001, 0.6, 0.999):
+            assert fit.predict(quantile=p).estimates["quantile"][0] == pytest.approx(law.ppf(p))
+        assert stats.kstest(fit.simulate()["y"], law.cdf).pvalue > 0.01
+    fit = ml.fit(ml.normalized(power.replace(discrete=True), lower=1), [1], fixed={"a": 1.3})
+    for p in (0.5, 0.9, 0.9999):
+        found = fit.predict(quantile=p).estimates["quantile"][0]
+        before, after = 1 - zeta(1.3, found + np.arange(2)) / zeta(1.3)
+        assert before - 1e-9 < p < after + 1e-9
 
 
 def test_goodness_of_fit():

@@ -250,6 +250,13 @@ def test_uneven_bins_with_gaps_are_multinomial(model):
     assert spread == pytest.approx(fit.standard_errors, rel=0.15)
 
 
+def test_a_histogram_beside_rows_keeps_its_models_error():
+    model, data = ml.combine(a=ml.binned(ready.normal), b=ready.exponential), {"a": BINS, "b": Y}
+    errors = ml.fit(model, data, covariance="sandwich").standard_errors
+    assert errors["mu"] == pytest.approx(ml.fit(model, data).standard_errors["mu"])
+    assert errors["rate"] == pytest.approx(Y.std() / Y.mean() ** 2 / 60**0.5)
+
+
 def test_a_bin_of_counts_holds_its_low_end():
     y = rng(0).poisson(3, 200)
     data = {"low": np.arange(15), "high": np.arange(1, 16), "count": np.bincount(y, minlength=15)}
@@ -328,6 +335,24 @@ bell = ml.model(mu=REAL)(lambda y, mu: -((y - mu) ** 2) / 2)
         (lambda: with_bins(count=[3, 9.5, 4, 1, 0]), "whole number.*'variance'"),
         (lambda: with_bins(count=[3, -9, 4, 1, 0]), "negative"),
         (lambda: with_bins(variance=[1] * 5), "ml.extended"),
+        (lambda: ml.fit(ml.binned(ready.normal), BINS, covariance="sandwich"), "only histograms"),
+        (lambda: ml.fit(ml.penalized(precise, lambda mu: abs(mu)), Y), "minus sign"),
+        (lambda: ml.fit(SPECTRUM, []), "no events.*ml.binned"),
+        (
+            lambda: ml.fit(
+                ml.extended(signal=line, background=ready.exponential),
+                np.r_[Y, stats.truncexpon.rvs(1, scale=10, size=500, random_state=0)],
+                fixed={"mu": 5, "sigma": 1},
+            ),
+            "'background_yield' puts .* above 10",
+        ),
+        (
+            lambda: ml.fit(
+                ml.combine(**dict.fromkeys("ab", ml.regression(ready.normal, mu="center(x)"))),
+                {"a": {"y": Y, "x": X[:, 1]}, "b": {"y": Y, "x": X[:, 1] + 3}},
+            ),
+            r"center\(x\) learns other numbers from part 'b'",
+        ),
         (lambda: ml.fit(precise, Y).confint(0.4, side="upper"), "between 0.5 and 1"),
     ],
 )

@@ -14,7 +14,7 @@ from mlefit._backend.chain import Chain
 from mlefit._backend.passes import Runner, runner_of
 from mlefit._base import Array, jit
 from mlefit._data.sparse import Matrix, is_sparse
-from mlefit._trace.graph import FREE, QUADRATURE, Unsupported, ancestry, name_of
+from mlefit._trace.graph import DATA, FREE, QUADRATURE, Unsupported, ancestry, name_of
 from mlefit._trace.jaxprs import NO_DERIVATIVE, equations, library_name
 from mlefit._trace.parameters import Piece, traced_values
 from mlefit._trace.reuse import Frozen, remembered
@@ -164,6 +164,13 @@ class RowFunction:
         """Whether it integrates a density numerically."""
         calls = (e for e in equations(self.frozen.jaxpr) if e.primitive.name == "jit")
         return any(library_name(call.params["jaxpr"]) == "integral_of" for call in calls)
+
+    @cached_property
+    def integrates_each_row(self) -> bool:
+        """Whether rows differ in what is integrated, and not only in the ends."""
+        nodes = ancestry(self.split.results) if self.split else []
+        inputs = (n.operands[2 + n.detail.marks :] for n in nodes if n.op == "integral")
+        return any(node.reads & DATA for own in inputs for node in own)
 
     @cached_property
     def _has_quadrature(self) -> bool:

@@ -161,7 +161,7 @@ def _check(model: Model, columns: Mapping[str, Array], name_rows: Callable[[Arra
     for demand, met in demands.items():
         if len(rows := np.flatnonzero(~met)):
             raise DataError(f"In {name_rows(rows)}, {demand}.")
-    check_discreteness_known(model, np.r_[low, high])
+    check_discreteness_known(model, np.r_[low, high], "low")
 
 
 def _stretches(

@@ -98,6 +98,7 @@ def _truncate(model: Model, window: Window, block: str) -> Model:
         columns=columns,
         optional_columns=tuple(name for name in model.optional_columns if name not in columns),
         infinite_columns=merged(model.infinite_columns, named),
+        limits=merged(model.limits, (end for end in window if isinstance(end, float))),
         log_density=rule(_log_density, model, window),
         support=rule(_support, model, window),
         support_description=" and ".join(demands) or model.support_description,

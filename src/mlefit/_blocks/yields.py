@@ -53,6 +53,7 @@ def extended(**components: Model) -> Model:
     optional = merged(*(model.optional_columns for model in models))
     check_names([*sources, *parameters], columns + optional, "extended")
     known = [model.discrete for model in models if model.discrete is not None]
+    limits = merged(*(model.limits for model in models))
     scalar = not any(model.multivariate for model in models)
     return Model(
         rule(_log_density, sources),
@@ -67,7 +68,8 @@ def extended(**components: Model) -> Model:
         multivariate=not scalar,
         start=rule(_start, sources),
         support=rule(_support, sources),
-        support_description=", or ".join(merged(model.support_description for model in models)),
+        support_description="; or else ".join(merged(m.support_description for m in models)),
+        limits=tuple(end for end in limits if not all(end in model.limits for model in models)),
         log_cdf=rule(_log_tail, sources, False) if scalar else None,
         log_survival=rule(_log_tail, sources, True) if scalar else None,
         row_parameters=rule(_row_parameters, sources),

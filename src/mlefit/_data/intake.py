@@ -65,7 +65,14 @@ def read_table(
     stacked_length = 0
     if stacked:
         columns, stacked_length = unstack(columns)
-    columns = equal_lengths(columns, titles, allow_empty)
+    if sampling and not isinstance(sampling_weights, str):
+        titles[WEIGHTS] = "sampling_weights"
+    columns = equal_lengths(columns, titles, allow_empty or model.is_extended)
+    if model.is_extended and not allow_empty and not len(columns[model.response]):
+        raise DataError(
+            "There are no events. To set a limit, use ml.binned on this model, with one bin over "
+            "the whole range and a count of 0."
+        )
     table = Table({}, sampling=sampling, place=place, source=data, stacked_length=stacked_length)
     _check_texts(model, columns, titles, table, levels)
     if WEIGHTS in columns:

@@ -44,8 +44,8 @@ def by_part(model: Model, option: str, value: Any) -> dict[str, Any]:
 class CombinedLikelihood(RowLikelihood):
     """The parts share one layout. In a sample, a part that is kept whole counts for its share.
 
-    A part of one row, or a joint model's total, cannot show its own variance. `map` leaves it out,
-    and `known_information` has what its model says.
+    A part of one row, a histogram or a joint model's total cannot show its own variance. `map`
+    leaves it out, and `known_information` has what its model says.
     """
 
     def __init__(
@@ -168,8 +168,7 @@ class CombinedLikelihood(RowLikelihood):
     def score_spread(self, point: Array, basis: Array) -> Array:
         spread = self.terms.penalty(point, self.layout.fixed, basis)
         for part, share in zip(self.parts.values(), self.shares):
-            own = part.information if part.is_one_unit else part.score_spread
-            spread = spread + share * own(point, basis)
+            spread = spread + share * part.score_spread(point, basis)
         return spread
 
     def penalty(self, point: Array, basis: Array | None = None) -> Any:

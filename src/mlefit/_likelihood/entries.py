@@ -1,6 +1,7 @@
 """The parameters as one flat vector of labelled entries on the natural scale."""
 
 import math
+import pickle
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -182,10 +183,19 @@ def resolve_parts(
     """`resolve` for several models, whose parameters of one name must be one."""
     constraints: dict[str, Constraint] = {}
     axes: dict[str, Axes] = {}
+    learnt: dict[tuple[str, str], Hashable] = {}
     for part, (model, table) in parts.items():
         own, entries = resolve(model, table)
         for name, constraint in own.items():
             constraints.setdefault(name, constraint)
+            used = (d for d in model.designs if set(d.outputs) & set(model.parameters[name].shape))
+            for term, values in (item for design in used for item in design.constants.items()):
+                if learnt.setdefault((name, term), found := pickle.dumps(values)) != found:
+                    raise ModelError(
+                        f"{name!r} is shared, but {term} learns other numbers from part {part!r} "
+                        "than from an earlier one. Write the numbers in, as in I(x - 50), or "
+                        "compute the columns first, from all the parts together."
+                    )
             known = axes.setdefault(name, entries.axes[name])
             if list(map(list, known)) != list(map(list, entries.axes[name])):
                 raise DataError(

@@ -30,7 +30,7 @@ from mlefit._trace.jaxprs import Jaxpr
 _T = TypeVar("_T")
 _SMALLEST_SAMPLE, _ROWS_PER_PARAMETER, _GROWTH = 1024, 8, 16
 _NO_TERMS = Terms()
-_SKETCH = 128  # rows
+_SKETCH, _COSTLY_SKETCH = 128, 24  # rows
 _EXAMPLE_NUMBERS = 2**15
 
 
@@ -88,8 +88,9 @@ class RowLikelihood:
 
     @property
     def is_one_unit(self) -> bool:
-        """Whether the data are a single observation, or count as one."""
-        return self.n_observations == self.n_sets or not self.has_scores
+        """Whether the data are one observation, or like a histogram's bins are no sample."""
+        one = self.n_observations == self.n_sets or self.model.histogram_of is not None
+        return one or not self.has_scores
 
     @property
     def parts(self) -> Mapping[str, "RowLikelihood"]:
@@ -196,9 +197,10 @@ class RowLikelihood:
         return np.arange(count) * (len(self.table) - 1) // max(count - 1, 1)
 
     def sketch(self) -> "RowLikelihood":
-        if self.model.joint or self.n_rows < 2 * _SKETCH:
+        count = _COSTLY_SKETCH if self.function.integrates_each_row else _SKETCH
+        if self.model.joint or self.n_rows < 2 * count:
             return self
-        return self._sample(self.table.take(self.spread(_SKETCH)))
+        return self._sample(self.table.take(self.spread(count)))
 
     def example_rows(self) -> Mapping[str, Array]:
         rows = self.spread(
@@ -258,7 +260,7 @@ class RowLikelihood:
             squares = [(s.T if weights is None else s.T * weights[at]) @ s for at, s in blocks]
             return np.sum(squares, axis=0)
 
-        if not self.has_scores:
+        if not self.has_scores or self.n_observations == 1:
             return self.information(point, basis)
         return np.sum(self.map(total), axis=0) + self.penalty(point, basis)
 

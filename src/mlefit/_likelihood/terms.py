@@ -13,12 +13,14 @@ from mlefit._backend.function import RowFunction
 from mlefit._backend.rows import Rows
 from mlefit._base import Array
 from mlefit._data.table import Table
+from mlefit._errors import ModelError
 from mlefit._likelihood.density import trace_density
 from mlefit._likelihood.layout import Layout
 from mlefit._model.functions import Function
 from mlefit._model.model import Model, call_by_name
 
 _ONE_ROW = Table({"(once)": np.zeros(1)})
+_FAR_OUT = 1e20, -1e20, 1e40, -1e40
 
 
 def _total_of(function: Function, /, **values: Any) -> Any:
@@ -52,7 +54,10 @@ class Terms:
 
         penalties = (traced(partial(_total_of, penalty)) for penalty in model.penalties)
         events = [partial(_less_the_yields, model.yields)] * model.is_extended
-        return cls(tuple(penalties), tuple(map(traced, events)), share)
+        terms = cls(tuple(penalties), tuple(map(traced, events)), share)
+        if terms.penalties:
+            terms._check_sign(layout, model.name)
+        return terms
 
     def __bool__(self) -> bool:
         return bool(self.penalties or self.events)
@@ -81,6 +86,17 @@ class Terms:
             return self.share * sum(float(value[0]) for value in found)
         bends = (t.total("hessians", point[None], fixed, None, basis)[2] for t in self.penalties)
         return -self.share * sum(basis.T @ bend[0] for bend in bends)
+
+    def _check_sign(self, layout: Layout, name: str) -> None:
+        """Refuse a penalty that rewards large values, as a ridge without its minus sign does."""
+        plain = ~layout.logarithmic * np.random.default_rng(0).uniform(1, 2, layout.size)
+        far = [self.penalty(reach * plain, layout.fixed) for reach in _FAR_OUT]
+        near, beyond = np.reshape(far, (2, 2))
+        if (near > 0).all() and (beyond > near * _FAR_OUT[2] / _FAR_OUT[0] / 2).all():
+            raise ModelError(
+                f"The penalty of {name} grows without limit with the parameters. It is added to "
+                "the log-likelihood, so a ridge needs a minus sign: -jnp.sum(beta**2)."
+            )
 
     def traced(self, point: Any, fixed: Array) -> Any:
         terms = (*self.penalties, *self.events)

@@ -64,6 +64,10 @@ class Design(Protocol):
     def outputs(self) -> Sequence[str]:
         """The columns it builds."""
 
+    @property
+    def constants(self) -> Mapping[str, object]:
+        """What each transform learnt from the data, and without which its columns mean nothing."""
+
     def inputs(self, available: Collection[str]) -> Mapping[str, TextUse]:
         """The user's columns that it reads."""
 

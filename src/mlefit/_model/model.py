@@ -73,6 +73,7 @@ class Model:
     parts: tuple[tuple[str, "Model"], ...] = ()
     penalties: tuple[Function, ...] = ()
     yields: tuple[str, ...] = ()
+    limits: tuple[float, ...] = ()  # where the density is cut off, or only some of its sources are
     log_between: Function | None = None  # takes two ends; a quicker way than through both tails
     log_counts: Function | None = None  # takes two ends; each component's expected events there
     histogram_of: "Model | None" = None
@@ -117,13 +118,13 @@ def call_by_name(function: Function, values: Mapping[str, Any], *first: Any) -> 
     return function(*first, **{name: values[name] for name in names if name in values})
 
 
-def check_discreteness_known(model: Model, response: Array) -> None:
+def check_discreteness_known(model: Model, response: Array, title: str = "") -> None:
     """Refuse to guess whether whole numbers are counts, where bounds and residuals depend on it."""
     if model.discrete is None and not (response > np.floor(response)).any():
         raise ModelError(
-            f"Column {model.response!r} holds whole numbers, and the result depends on whether "
-            f"{model.name} is a model of counts. Say so with model.replace(discrete=True), or "
-            "discrete=False if it is continuous."
+            f"Column {title or model.response!r} holds whole numbers, and the result depends on "
+            f"whether {model.name} is a model of counts. Say so with "
+            "model.replace(discrete=True), or discrete=False if it is continuous."
         )
 
 

@@ -67,6 +67,12 @@ def choose_estimator(
         )
     if lags is not None and kind != "hac":
         raise ModelError('lags= belongs to covariance="hac". Ask for that, or leave it out.')
+    composed = likelihood.model.parts or likelihood.model.histogram_of
+    if kind != "hessian" and composed and all(p.is_one_unit for p in likelihood.parts.values()):
+        raise ModelError(
+            f"The {kind} covariance needs a sample of rows, and {likelihood.model.name} has only "
+            "histograms or single observations. Use the default errors, or the bootstrap."
+        )
     misaligned = clustered and any(
         part.model.joint and part.has_groups and part.n_observations != part.n_rows
         for part in likelihood.parts.values()

@@ -56,7 +56,9 @@ def invert(
 
     @jax.jit  # to be traced once for its three uses
     def gap(y: jax.Array) -> jax.Array:
-        below, above = tails(jnp.floor(y) if discrete else y)
+        # An integral that starts near the end of the floats seems to diverge.
+        both = tails(jnp.floor(y) if discrete else y)
+        below, above = (jnp.where(tail < np.inf, tail, np.nan) for tail in both)
         found = jnp.where(level < 0.5, below - jnp.log(level), jnp.log1p(-level) - above)
         return jax.lax.stop_gradient(found) + _ROUNDING if discrete else found
 

@@ -26,14 +26,13 @@ from mlefit.special._integration import ESCAPED, FARTHEST, NEAREST, NEAREST_RELA
 _PARTS = 4  # into which a panel is divided
 _MOST_ROUNDS = 40
 _MOST_PANELS = 1024  # of one row in one round
-_LARGEST_COUNT = 2.0**52
 _INVISIBLE = 28.0  # mass this many logs below the total does not change it
 _STRAIGHT = 0.2  # a change in the slope of the log mass, across which panels are joined
 _LEAST_DECAY = 1e-6  # of a tail's power, to tell it from that of 1 / x
 _COARSE_LOG = -1e12  # log-densities below this are rounded too coarsely to show a decay
 _LOG_DISTANCES = np.r_[2.0:21:2, 24, 28, 33, 40, 60, 100, 200, 350, 700]
 _MESH = np.exp(np.r_[-_LOG_DISTANCES[::-1], 0, _LOG_DISTANCES[:-1]])
-_COUNT_MESH = (NODES - 1) * np.r_[0:5, 6, 8, 12, 16, 32 * 4.0 ** np.arange(23)]
+_COUNT_MESH = (NODES - 1) * np.r_[0:5, 6, 8, 12, 16, 32 * 4.0 ** np.arange(23), _MESH[-5:]]
 
 
 class Integral(NamedTuple):
@@ -104,7 +103,7 @@ def _scout(
     log_density: LogDensity, rays: Panels, count: int, discrete: bool, least: float, thorough: bool
 ) -> tuple[Panels, Array, Array]:
     """The panels that matter, which rays have mass beyond each end, and the rows that diverge."""
-    far = np.minimum(rays.far, _LARGEST_COUNT if discrete else FARTHEST)[:, None]
+    far = np.minimum(rays.far, FARTHEST)[:, None]
     distances = np.maximum(np.minimum(_COUNT_MESH if discrete else _MESH, far), rays.near[:, None])
     places = np.minimum(distances, far - 1) + 0.5 if discrete else distances
     scale = np.log(places + 0.5 * discrete)
@@ -179,7 +178,7 @@ def _remainders(
     """Add what lies nearer to an end, or farther out, than the panels go, as a power law."""
     outer, chosen = np.nonzero(ends)
     rays, outer = rays.at(chosen), outer == 1
-    last = np.where(outer, _LARGEST_COUNT if discrete else FARTHEST, rays.near)
+    last = np.where(outer, FARTHEST, rays.near)
     ratio = np.where(outer, 2.0**-10, 8.0)
     points = rays.points(last[:, None] * ratio[:, None] ** np.arange(3))
     points = np.rint(points) if discrete else points

@@ -76,6 +76,10 @@ class Formula:
     def outputs(self) -> tuple[str, ...]:
         return (self.matrix, self.offset) if self.offset else (self.matrix,)
 
+    @property
+    def constants(self) -> Mapping[str, object]:
+        return {k: v for k, v in self.learnt.states.items() if v} if self.learnt else {}
+
     def inputs(self, available: Collection[str]) -> dict[str, TextUse]:
         if self.learnt:  # text is then checked against the fitted levels
             known = self.learnt.columns.items()

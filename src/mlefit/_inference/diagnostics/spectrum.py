@@ -1,5 +1,6 @@
 """The events that each component of an extended or binned fit expects, beside those seen."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from mlefit._result.record import Record
 
 _AVERAGED_ROWS = 100
 _CURVE = 400  # points
+_UNSEEN = 5.0  # events expected where there are none, which chance gives once in 150 times
 _WHOLE = 1e-5  # the error in a mass of one that is let pass
 
 
@@ -34,30 +36,58 @@ def _expected(likelihood: RowLikelihood, point: Array, low: Array, high: Array) 
 
 
 def check_components(likelihood: RowLikelihood, point: Array) -> None:
-    """Refuse a hand-written component that is no whole density, since its yield would be wrong.
-
-    It must have a mass of at most 1 over the data, and of at least 1 over all values.
-    """
+    """Refuse a component that is no whole density where events were recorded."""
     for part in likelihood.parts.values():
         model, columns = part.model, part.table.columns
         events = model.histogram_of or model
-        if not model.yields or len(events.columns) > 1 or is_ready(model):
+        if not model.yields or len(events.columns) > 1 or (is_ready(model) and not model.limits):
             continue
         names = [model.response] if model.is_extended else ["low", "high"]
-        seen = np.concatenate([columns[name] for name in names])
-        if seen.ndim > 1 or (events.discrete is None and not (seen % 1).any()):
+        seen = [columns[name] for name in names]
+        if seen[0].ndim > 1 or (events.discrete is None and not np.any(np.mod(seen, 1))):
             continue
-        ends = np.array([seen.min(), -np.inf]), np.array([seen.max(), np.inf])
-        natural = part.layout.entries.split(part.layout.natural(point))
-        for name, (inside, whole) in zip(model.yields, _expected(part, point, *ends).T):
-            over, under = (mass / natural[name] for mass in (inside, whole))
-            if over > 1 + _WHOLE or under < 1 - _WHOLE:
-                mass = f"{over:.6g} over the data alone" if over > 1 else f"only {under:.6g}"
-                raise ModelError(
-                    f"The density behind {name!r} integrates to {mass}, so that would not be a "
-                    "number of events. Wrap it in ml.normalized(model, lower=..., upper=...), with "
-                    "the range in which events were recorded."
-                )
+        span = np.array(part.map(partial(_span, names)) or [_span(names, part)])
+        if not is_ready(model):
+            _check_masses(part, point, span.min(), span.max())
+        if model.is_extended and model.limits:
+            _check_limits(part, point, span.min(), span.max())
+
+
+def _span(names: list[str], likelihood: RowLikelihood) -> tuple[float, float]:
+    columns = likelihood.table.columns
+    return columns[names[0]].min(), columns[names[-1]].max()
+
+
+def _check_masses(likelihood: RowLikelihood, point: Array, low: float, high: float) -> None:
+    """Each must have a mass of at most 1 over the data, and of at least 1 over all values."""
+    natural = likelihood.layout.entries.split(likelihood.layout.natural(point))
+    counts = _expected(likelihood, point, np.array([low, -np.inf]), np.array([high, np.inf]))
+    for name, own in zip(likelihood.model.yields, counts.T):
+        over, under = own / natural[name]
+        if over > 1 + _WHOLE or under < 1 - _WHOLE:
+            mass = f"{over:.6g} over the data alone" if over > 1 else f"only {under:.6g}"
+            raise ModelError(
+                f"The density behind {name!r} integrates to {mass}, so that would not be a "
+                "number of events. Wrap it in ml.normalized(model, lower=..., upper=...), with "
+                "the range in which events were recorded."
+            )
+
+
+def _check_limits(likelihood: RowLikelihood, point: Array, low: float, high: float) -> None:
+    """Where one is cut off and no event lies beyond, the others must not reach beyond either."""
+    model = likelihood.model
+    beyond = [(-np.inf, end - bool(model.discrete)) for end in model.limits if -np.inf < end <= low]
+    beyond += [(end, np.inf) for end in model.limits if high <= end < np.inf]
+    counts = _expected(likelihood, point, *np.transpose(beyond)) if beyond else np.zeros((1, 1))
+    if counts.max() / likelihood.weight_scale > _UNSEEN:
+        side, source = np.unravel_index(counts.argmax(), counts.shape)
+        start, end = beyond[side]
+        raise ModelError(
+            f"The density behind {model.yields[source]!r} puts {counts.max():.0f} events "
+            f"{f'above {start:g}' if end == np.inf else f'below {end:g}'}, where another is cut "
+            "off and the data have none. Give each component the range in which events were "
+            "recorded, with ml.truncated."
+        )
 
 
 def _binned(likelihood: RowLikelihood) -> tuple[Array, ...]:

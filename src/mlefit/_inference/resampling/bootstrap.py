@@ -43,12 +43,12 @@ def bootstrap(
     likelihood = likelihood if cluster is None else likelihood.with_groups(cluster)
 
     def draws(part: RowLikelihood) -> resampling.Draw:
+        if kind != "parametric" and part.model.histogram_of:
+            return histogram_draws(part, None, rng, "The bootstrap")
         if kind == "parametric" or (part is not likelihood and part.is_one_unit):
             return model_draws(part, solution.point, rng, "The parametric bootstrap")
         if kind == "blocks":
             return resampling.block_draws(part, rng, (fit.lags or 0) + 1)
-        if kind == "rows" and part.model.histogram_of:
-            return histogram_draws(part, None, rng, "The bootstrap")
         return resampling.row_draws(part, rng, kind == "clusters")
 
     draw = resampling.by_parts(likelihood, draws)
