@@ -24,6 +24,7 @@ from mlefit._errors import DataError, FitWarning, ModelError
 from mlefit._inference.hypotheses.likelihood_ratio import lr_test
 from mlefit._inference.hypotheses.score_test import score_test
 from mlefit._model.constraints import Constraint, interval, positive, real, unit_interval
+from mlefit._model.latent import latent
 from mlefit._model.matrices import correlation_matrix, covariance_matrix
 from mlefit._model.model import Model, joint_model, model
 from mlefit._model.vectors import ordered, simplex
@@ -52,6 +53,7 @@ __all__ = [
     "information",
     "interval",
     "joint_model",
+    "latent",
     "loglik",
     "lr_test",
     "mixture",

@@ -18,6 +18,7 @@ from mlefit._likelihood.limits import FromInside
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._model.model import Model, checked_model
 from mlefit._progress import progress_bar
+from mlefit._solve.nodes import choose_nodes, refine_at
 
 _GRID_NUMBERS = 2**16  # held in memory at once
 
@@ -27,7 +28,9 @@ def _natural_likelihood(
 ) -> tuple[RowLikelihood, Layout]:
     """A likelihood whose coordinates are the natural entries, and their constrained layout."""
     likelihood = make_likelihood(_unpenalized(model), data, weights=weights, missing=missing)
-    return likelihood.with_layout(likelihood.layout.unconstrained()), likelihood.layout
+    natural = likelihood.with_layout(likelihood.layout.unconstrained())
+    choose_nodes(natural, None)
+    return natural, likelihood.layout
 
 
 def _unpenalized(model: Model) -> Model:
@@ -48,6 +51,7 @@ def _at(
     _require_all(layout, flat, "Give every parameter in params.")
     layout.check(flat, "The value")
     faults.check_indexes(likelihood, flat[None])
+    refine_at(likelihood, flat)
     return likelihood, flat[None]
 
 
@@ -189,6 +193,7 @@ def surface(
         flat[varied] = [end(grid) for grid in grids.values()]
         _require_all(layout, flat, "Give each parameter a grid, or a value in fixed=.")
         layout.check(flat, "A grid or fixed value")
+        refine_at(likelihood, flat)
 
     shape = tuple(map(len, grids.values()))
     values, step = np.empty(math.prod(shape)), max(_GRID_NUMBERS // len(flat) // 16, 1)

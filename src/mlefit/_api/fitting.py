@@ -13,7 +13,8 @@ from mlefit._inference.functions.derived import checked_method
 from mlefit._likelihood.assembly import make_likelihood
 from mlefit._model.model import Model
 from mlefit._progress import progress_bar
-from mlefit._result.covariance import choose_estimator
+from mlefit._result.covariance import choose_estimator, with_units
+from mlefit._solve.nodes import choose_nodes
 from mlefit._solve.solver import solve
 from mlefit.optimizers._choice import choose
 
@@ -33,6 +34,7 @@ def fit(
     covariance: str | None = None,
     cluster: Any = None,
     lags: int | None = None,
+    nodes: int | None = None,
     missing: str = "raise",
     seed: int = 0,
     progress: bool | None = None,
@@ -53,6 +55,8 @@ def fit(
         covariance: "hessian", "opg", "sandwich" or "hac".
         cluster: labels for the cluster sandwich, as an array or a column name.
         lags: of the HAC covariance; by default floor(4 (n / 100)^(2/9)).
+        nodes: for each latent value, of which 1 is Laplace's approximation. By default there are
+            as many as it takes, or where values are tied together, one that is checked.
         missing: "raise", or "drop" to leave out rows with a missing or infinite value.
         seed: for the search and for SANN.
         progress: whether to show a bar; by default only for long work that someone is watching.
@@ -71,7 +75,9 @@ def fit(
         groups=cluster,
         missing=missing,
     )
+    choose_nodes(likelihood, nodes)
     estimator = choose_estimator(likelihood, covariance, lags, clustered=cluster is not None)
+    likelihood = with_units(likelihood, estimator)
     given = likelihood.layout.read_start(start)
     with likelihood.reporting(progress_bar(progress, f"Fitting {model.name}", "passes")):
         solution = solve(likelihood, given, method, finish, search, seed)

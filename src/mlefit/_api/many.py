@@ -139,6 +139,8 @@ def _read_groups(
     reading = {"weights": weights, "groups": by, "missing": missing, "stacked": by is None}
     if model.parts:
         raise ModelError(f"fit_many takes one table, unlike {model.name}. Call ml.fit in a loop.")
+    if model.latents:
+        raise ModelError("fit_many takes no latent values. Call ml.fit in a loop.")
     read, table = read_table(model.replace(support=None), data, many=True, **reading)  # type: ignore[arg-type]
     groups = np.asarray(table.groups)
     if (groups[1:] < groups[:-1]).any():

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlefit._base import Array, double_precision
 from mlefit._display import plots
+from mlefit._display.latent import LatentValues
 from mlefit._display.report import Displayed, Report, df_column
 from mlefit._display.summary import summarize
 from mlefit._errors import DataError, ModelError, suggestion, warn
@@ -27,7 +28,7 @@ from mlefit._inference.profiling.quantities import Quantities
 from mlefit._inference.resampling.bootstrap import bootstrap
 from mlefit._inference.resampling.replicates import Bootstrap
 from mlefit._result import storage
-from mlefit._result.covariance import choose_estimator
+from mlefit._result.covariance import choose_estimator, with_units
 from mlefit._result.record import Record
 from mlefit._result.verdict import FEW_CLUSTERS
 
@@ -37,6 +38,11 @@ class Fit(Record, Displayed):
 
     __module__ = "mlefit"  # pickles name the class by its public path
 
+    @property
+    def latent(self) -> LatentValues | None:
+        """The latent values' `estimates` and `standard_errors`, if the model has any."""
+        return self._latent and LatentValues(**vars(self._latent))
+
     @double_precision
     def with_covariance(
         self, covariance: str | None = None, *, cluster: Any = None, lags: int | None = None
@@ -45,9 +51,8 @@ class Fit(Record, Displayed):
         likelihood, solution, _ = self._live("Another covariance")
         likelihood = likelihood if cluster is None else likelihood.with_groups(cluster)
         clustered = cluster is not None or (covariance == "cluster" and likelihood.has_groups)
-        fit = self._of(
-            likelihood, solution, choose_estimator(likelihood, covariance, lags, clustered)
-        )
+        estimator = choose_estimator(likelihood, covariance, lags, clustered)
+        fit = self._of(with_units(likelihood, estimator), solution, estimator)
         if new := [p for p in fit.problems if p.kind == FEW_CLUSTERS and p not in self.problems]:
             warn(new[0].message)
         return fit
@@ -124,7 +129,8 @@ class Fit(Record, Displayed):
         """Refit `n` new data sets, of `kind` "rows", "clusters", "blocks" or "parametric".
 
         The default is "clusters" if the fit or this call has cluster labels, "blocks" if the fit
-        has HAC errors, and otherwise "rows".
+        has HAC errors, and otherwise "rows". Under latent values the clusters are their independent
+        groups; if there is only one, the default is "parametric".
         """
         return bootstrap(self, n, kind, cluster, seed, progress)
 
@@ -136,14 +142,16 @@ class Fit(Record, Displayed):
         *,
         quantile: float | None = None,
         level: float = 0.95,
+        groups: str = "known",
         part: str | None = None,
     ) -> prediction.Prediction:
         """Each row's parameters with intervals, for new `data` or for the rows fitted.
 
         Or predict a `quantile` of the response, or a `function` of one row that names the
-        parameters and columns it needs.
+        parameters and columns it needs. Latent values are those of a row's group if that is
+        "known", and otherwise averaged over, as they all are with `groups="average"`.
         """
-        return prediction.predict(self._part(part), data, function, quantile, level)
+        return prediction.predict(self._part(part), data, function, quantile, level, groups)
 
     @double_precision
     def membership(self, data: Any = None, *, part: str | None = None) -> Array:
@@ -178,10 +186,13 @@ class Fit(Record, Displayed):
     def plot(self, *, seed: int = 0, part: str | None = None) -> Any:
         """A matplotlib figure of density, CDF, Q-Q and P-P plots.
 
-        For an extended or binned fit, the histogram with the components and the pulls. Without a
-        distribution of one response and the data to set it against, the estimates and intervals.
+        For an extended or binned fit, the histogram with the components and the pulls; for latent
+        values, those with their intervals. Without a distribution of one response and the data to
+        set it against, the estimates and intervals.
         """
         fit = self._part(part)
+        if fit.latent:
+            return fit.latent.plot()
         if (model := fit._source and fit._source.likelihood.model) and not model.parts:
             if model.log_counts and not model.multivariate:
                 return spectrum(fit)

@@ -146,7 +146,7 @@ class RowFunction:
             else:
                 width = len(self.split.results) * basis.shape[1]
                 stretches = self._in_numpy(runner, point[None], fixed, columns, count, width)
-                return ((at, self._along(rows, found, rates)) for at, rows, found in stretches)
+                return ((at, self.along(rows, found, rates)) for at, rows, found in stretches)
         return self._slopes_in_xla(point, fixed, columns, count, basis)
 
     @property
@@ -191,7 +191,7 @@ class RowFunction:
             slots = self.chain.slots(points[at] if len(points) > 1 else points, fixed)
             yield at, rows, runner.by_row(parts, rows, slots)
 
-    def _along(self, rows: Block, slopes: Sequence[Array], rates: Array) -> Array:
+    def along(self, rows: Block, slopes: Sequence[Array], rates: Array) -> Array:
         """From the slopes in each variable to those along the slots' `rates`."""
         parts = self.split
         assert parts is not None

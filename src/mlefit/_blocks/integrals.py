@@ -23,7 +23,7 @@ def log_mass(model: Model, row: Row, low: Real, high: Real) -> jax.Array:
         return as_float(call(model, "log_density", at_point(model, row | {NEEDED: None}, point)))
 
     # Compiled code cannot read peaks from the formula, but they often lie at a parameter.
-    values = [as_float(row[name]).ravel() for name in model.parameters]
+    values = [as_float(row[name]).ravel() for name in model.estimated]
     hints = jnp.concatenate([np.zeros(0), *values])[:_MOST_HINTS]
     low = jnp.floor(low) + 1 if model.discrete else low
     return log_integral(log_density, low, high, hints, row[model.response], bool(model.discrete))

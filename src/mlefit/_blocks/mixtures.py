@@ -29,6 +29,7 @@ from mlefit._blocks.rules import (
 from mlefit._blocks.tails import has_tails, log_sum, log_tail
 from mlefit._errors import ModelError, listing, suggestion
 from mlefit._model.constraints import Constraint
+from mlefit._model.latent import Latent
 from mlefit._model.model import Model
 from mlefit._model.vectors import simplex
 from mlefit.special._derivatives import Real, as_float
@@ -114,6 +115,15 @@ def _parameters(groups: Groups) -> list[tuple[str, Constraint]]:
     declared, common = [], {}
     for group in groups:
         for name, constraint in group.model.parameters.items():
+            if isinstance(constraint, Latent):
+                if {name, *constraint.scales, *dict(constraint.arguments).values()} & {
+                    *group.stacked
+                }:
+                    raise ModelError(
+                        f"Copies of a model cannot each have their own latent {name!r}. Name it "
+                        "and its parameters in shared=."
+                    )
+                constraint = constraint.renamed(group.names)
             if name in group.stacked:
                 stacked = copies(constraint, group.count, increasing=name == group.leader)
                 declared.append((group.names[name], stacked))

@@ -18,6 +18,7 @@ from mlefit._blocks.rules import (
 )
 from mlefit._errors import ModelError, suggestion
 from mlefit._model.constraints import Constraint
+from mlefit._model.latent import Latent
 from mlefit._model.model import Model, checked_model
 
 Names = dict[str, str]  # old to new
@@ -93,6 +94,7 @@ def _renamed(model: Model, names: Names) -> Model:
 
 def _reshaped(constraint: Constraint, names: Names) -> Constraint:
     shape: tuple[Any, ...] = tuple(names.get(length, length) for length in constraint.shape)
+    constraint = constraint.renamed(names) if isinstance(constraint, Latent) else constraint
     return constraint if shape == constraint.shape else constraint.with_shape(shape)
 
 

@@ -9,7 +9,9 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._blocks.constraints import Contrasts, Copies, copies
+from mlefit._blocks.effects import Effects
 from mlefit._blocks.formulas.design import Formula, parse
+from mlefit._blocks.formulas.groups import split_random
 from mlefit._blocks.intervals import inside_censoring
 from mlefit._blocks.least_squares import least_squares
 from mlefit._blocks.naming import with_response
@@ -43,9 +45,13 @@ class Predictor:
     matrix: str
     offset: str | None
     intercept: bool  # whether the matrix's first column is all ones
+    effects: tuple[Effects, ...] = ()
 
 
 Predictors = tuple[Predictor, ...]
+Parsed = tuple[Formula, tuple[Effects, ...]]
+
+_USUAL_SPREAD = 0.5  # of random effects, on the scale of a log or of the model's own scale
 
 
 def regression(model: Model, response: str | None = None, /, **formulas: str) -> Model:
@@ -54,35 +60,52 @@ def regression(model: Model, response: str | None = None, /, **formulas: str) ->
     Each such parameter keeps its name and becomes its labelled coefficients, on the scale that
     suits its constraint: as it is if real, the log if positive, the log-odds if in an interval,
     and the log-odds against the first entry if a simplex. A term `offset(...)` has its coefficient
-    held at 1. `response` names the response's column, if not the model's own name for it.
+    held at 1, and one such as `(1 + x | g)` adds random effects. `response` names the response's column, if not the model's own name for it.
     """
     model = with_response(independent(model, "regression"), response)
     if not formulas:
         example = next(iter(model.parameters), "mu")
         raise ModelError(f'Give a parameter a formula, as in ml.regression(model, {example}="x").')
     for name in formulas:
-        if name not in model.parameters:
-            known = suggestion(name, list(model.parameters))
+        if name not in model.estimated:
+            known = suggestion(name, list(model.estimated))
             raise ModelError(f"{model.name} has no parameter {name!r}. {known}")
-    parsed = {name: parse(name, text) for name, text in formulas.items()}
+    parsed = {name: _parse(name, text) for name, text in formulas.items()}
     return inside_censoring(model, lambda latent: _regress(latent, parsed))
 
 
-def _regress(model: Model, formulas: dict[str, Formula]) -> Model:
+def _parse(name: str, text: object) -> Parsed:
+    fixed, random = split_random(text.strip(" ~")) if isinstance(text, str) else (text, [])
+    return parse(name, fixed), tuple(Effects.of(name, term) for term in random)
+
+
+def _regress(model: Model, formulas: dict[str, Parsed]) -> Model:
     built = {name for design in model.designs for name in design.outputs}
-    parameters, links = dict(model.parameters), []
-    for name, formula in formulas.items():
+    parameters, links, designs = dict(model.parameters), [], list[Any]()
+    for name, (formula, effects) in formulas.items():
+        own = [formula, *(design for one in effects for design in one.designs)]
+        if any(name in (*dict(u.arguments).values(), *u.scales) for u in model.latents.values()):
+            raise ModelError(
+                f"{name!r} describes latent values and no one row, so it takes no formula."
+            )
         if built.intersection(parameters[name].shape):
             raise ModelError(f"{name!r} has a formula already. Give it one, with all the terms.")
-        if model.response in formula.inputs(()):
+        if any(model.response in design.inputs(()) for design in own):
             raise ModelError(
                 f"The formula for {name!r} uses the response, {model.response!r}. Remove that "
                 "term; if the response is another column, name it after the model."
             )
         link, parameters[name] = _coefficients(name, parameters[name], formula)
-        links.append(Predictor(name, link, formula.matrix, formula.offset, formula.intercept))
+        if effects and parameters[name].shape != (formula.matrix,):
+            raise ModelError(f"{name!r} has several entries, and so takes no random effects.")
+        for one in effects:
+            check_names(one.parameters, parameters, "regression")
+            parameters |= one.parameters
+        described = formula.matrix, formula.offset, formula.intercept, effects
+        links.append(Predictor(name, link, *described))
+        designs += own
     predictors = tuple(links)
-    columns = merged(model.columns, *(formula.outputs for formula in formulas.values()))
+    columns = merged(model.columns, *(design.outputs for design in designs))
     check_names(parameters, columns, "regression")
     rules: dict[str, Any] = {
         name: getattr(model, name) and rule(_call_with_values, model, predictors, name)
@@ -93,7 +116,7 @@ def _regress(model: Model, formulas: dict[str, Formula]) -> Model:
         name=f"regression({model.name})",
         parameters=parameters,
         columns=columns,
-        designs=merged(model.designs, formulas.values()),
+        designs=merged(model.designs, designs),
         start=model.start and rule(_start, model, predictors),
         uncensored=model.uncensored and _regress(model.uncensored, formulas),
         **passed_on(model, ["support", "response_interval"]),
@@ -127,6 +150,8 @@ def _with_values(predictors: Predictors, row: Row) -> Row:
         name, link = predictor.name, predictor.link
         linear = as_float(row[name]) @ as_float(row[predictor.matrix])
         linear += row[predictor.offset] if predictor.offset else 0
+        for effects in predictor.effects:
+            linear += effects.value(row)
         if isinstance(link, Interval):
             values[name] = replace(link, shape=linear.shape).constrain(linear)
             exact |= {name: linear} if link.bounds() == (0, 1) else {}
@@ -189,6 +214,9 @@ def _constant(predictors: Predictors, start: Row, columns: Row) -> Row:
         if predictor.offset:
             coefficients -= _project(predictor, columns[predictor.offset], columns)
         result[predictor.name] = coefficients
+        scales = [start[name] for name in ("sigma", "scale") if name in start and link == real()]
+        for effects in predictor.effects:
+            result |= effects.start(_USUAL_SPREAD * np.mean(scales or 1), columns)
     return result
 
 

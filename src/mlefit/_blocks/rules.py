@@ -125,7 +125,7 @@ def _pass_on(model: Model, name: str, *arguments: Any) -> Any:
 def natural_parameters(model: Model, row: Row) -> Row:
     """The parameters as they apply to this row."""
     if model.row_parameters is None:
-        return {name: row[name] for name in model.parameters}
+        return {name: row[name] for name in model.estimated}
     return dict(call(model, "row_parameters", row))
 
 
@@ -167,6 +167,8 @@ def independent(
             f"ml.{block} needs a model of one row, but {model.name} is a joint model. "
             "Write the same thing into its log-likelihood."
         )
+    if model.latents and block in ("extended", "binned"):
+        raise ModelError(f"ml.{block} takes no latent values, as it counts events one by one.")
     check_nesting(model, block, keeps_penalty, keeps_yields)
     return model
 

@@ -37,6 +37,11 @@ def shared_parameters(models: Iterable[Model], block: str) -> dict[str, Constrai
     parameters: dict[str, Constraint] = {}
     for model in models:
         for name, constraint in model.parameters.items():
+            if name in parameters and name in model.latents and block == "combine":
+                raise ModelError(
+                    f"The parts of ml.combine are independent, so they cannot share the latent "
+                    f'{name!r}. If each has its own, change one: ml.rename(model, {name}="other").'
+                )
             if parameters.setdefault(name, constraint) != constraint:
                 raise ModelError(
                     f"In ml.{block}, parameters of one name are shared, but {name!r} has two "
@@ -52,7 +57,7 @@ def penalized(model: Model, penalty: Function) -> Model:
     The sum is maximised, so a ridge is `lambda beta: -5 * jnp.sum(beta**2)`, and a prior or an
     outside measurement is its log-density.
     """
-    known = list(checked_model(model).parameters)
+    known = list(checked_model(model).estimated)
     if isinstance(penalty, Model) or not callable(penalty):
         raise ModelError(
             "The penalty must be a function of parameters, such as lambda beta: -jnp.sum(beta**2); "

@@ -203,7 +203,9 @@ def _with_columns(
         elif name not in _shaping(model) or column.values.ndim != 1:
             raise _text_error(name, column, table)
         elif name in levels:
-            values[name] = aligned_copy(recode(name, column, levels[name]))
+            estimated = any(name in own.shape for own in model.estimated.values())
+            source = "the fit never saw" * estimated  # a latent value of a new group is averaged
+            values[name] = aligned_copy(recode(name, column, levels[name], source))
             labels[name] = levels[name]
         else:
             codes, found = encode(name, column)

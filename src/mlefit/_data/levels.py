@@ -142,15 +142,15 @@ def _texts(label: Any) -> tuple[str, ...]:
 
 
 def recode(name: str, column: Column, known: Levels, source: str = "the fit never saw") -> Array:
-    """The codes of complete rows among levels that were settled earlier."""
+    """The codes of complete rows among earlier levels. With no `source` to blame, -1 if new."""
     codes, found = encode(name, column)
     if found == known:
         return codes
     positions = list(map(Finder(known), found))
-    if unseen := [level for level, at in zip(found, positions) if at is None]:
+    if source and (unseen := [level for level, at in zip(found, positions) if at is None]):
         shown = (repr(u) if isinstance(u, str) and u != u.strip() else u for u in unseen)
         raise DataError(
             f"Column {name!r} has levels that {source}: {listing(shown)}. "
             f"Use only {listing(known)}."
         )
-    return np.array(positions, dtype=np.intp)[codes]
+    return np.array([-1 if at is None else at for at in positions], dtype=np.intp)[codes]

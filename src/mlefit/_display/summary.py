@@ -48,6 +48,8 @@ def _composition(fit: Record) -> list[str]:
         f"Part {name}: observations {part.n_observations:,.12g}, log-likelihood {part.loglik:z.2f}"
         for name, part in fit.parts.items()
     ]
+    if fit._latent:
+        lines.append(f"Latent values: {fit._latent.method}")
     if fit.deviance is not None:
         lines.append(f"Deviance {fit.deviance:z.2f} on {fit.deviance_df:.4g} degrees of freedom")
     if fit.penalty is not None:

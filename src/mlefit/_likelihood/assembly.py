@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from mlefit._base import Array
 from mlefit._data.intake import read_table
 from mlefit._data.partitions import is_lazy
 from mlefit._data.table import Table
 from mlefit._errors import DataError, ModelError
 from mlefit._likelihood.combined import CombinedLikelihood, by_part, in_part
-from mlefit._likelihood.density import trace_density
+from mlefit._likelihood.density import Density, trace_density
 from mlefit._likelihood.entries import resolve, resolve_parts
 from mlefit._likelihood.layout import Layout
+from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
+from mlefit._likelihood.marginal.priors import priors_of
 from mlefit._likelihood.partitioned import PartitionedLikelihood, Partitions
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._likelihood.terms import Terms
@@ -32,7 +35,28 @@ class _Read(NamedTuple):
             terms = Terms.of(model, layout, 1 / table.weight_scale)
         if source is not None:
             return PartitionedLikelihood(source, layout, density, table, terms)
-        return RowLikelihood(snapshot(model), layout, density, table, None, terms)
+        return rows_likelihood(model, layout, density, table, None, terms)
+
+
+def rows_likelihood(
+    model: Model,
+    layout: Layout,
+    density: Density,
+    table: Table,
+    lengths: Array | None,
+    terms: Terms,
+) -> RowLikelihood:
+    """The likelihood of rows in memory."""
+    if density.reading is None:
+        return RowLikelihood(snapshot(model), layout, density, table, lengths, terms)
+    if table.sampling:
+        raise ModelError(
+            "Latent values take no sampling_weights: their scale is arbitrary, yet it would set "
+            "how much a group's rows count against its latent values. Use cluster= without them."
+        )
+    likelihood = MarginalLikelihood(snapshot(model), layout, density, table, lengths, terms)
+    likelihood.priors = priors_of(model, layout.entries.shapes, density.reading.shapes)
+    return likelihood
 
 
 def make_likelihood(
@@ -61,6 +85,8 @@ def _read(model: Model, data: Any, reading: Mapping[str, Any]) -> _Read:
     if is_lazy(data):
         if model.histogram_of:
             raise DataError("A histogram's bins must all be in memory. Call .compute() on them.")
+        if model.latents:
+            raise DataError("Latent values need all the rows in memory. Call .compute() on them.")
         source = Partitions(snapshot(model), data, reading)
         return _Read(model, source.head(), source)
     model, table = read_table(model, data, **reading)

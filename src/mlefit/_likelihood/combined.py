@@ -112,6 +112,11 @@ class CombinedLikelihood(RowLikelihood):
                     parts[name] = parts[name].with_groups(labels)
         return CombinedLikelihood(self.model, self.layout, parts, self.terms).all_clustered()
 
+    def by_independent_groups(self) -> RowLikelihood:
+        if not self.model.latents:
+            return self
+        return self.with_parts(lambda part: part.by_independent_groups()).all_clustered()
+
     def all_clustered(self) -> RowLikelihood:
         """Where some parts have clusters, each row of the others is one of its own."""
         if not self.has_groups:

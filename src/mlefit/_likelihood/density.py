@@ -14,14 +14,16 @@ import numpy as np
 from mlefit._data.columns import rows_where
 from mlefit._data.table import Table
 from mlefit._errors import DataError, ModelError, listing, warn
+from mlefit._likelihood.entries import latent_shapes
 from mlefit._likelihood.layout import Layout
-from mlefit._model.model import Model
+from mlefit._likelihood.reading import Reading, freeze_reading
+from mlefit._model.model import Model, call_by_name
 from mlefit._trace import jaxprs
 from mlefit._trace.arrays import OutOfRange
 from mlefit._trace.conventions import absent_logs_vanish
 from mlefit._trace.fingerprint import fingerprint
 from mlefit._trace.jaxprs import Jaxpr, Marks
-from mlefit._trace.reuse import Frozen, freeze, remembered
+from mlefit._trace.reuse import Frozen, remembered
 from mlefit._trace.split import Column
 
 Types = Mapping[str, str]
@@ -52,7 +54,13 @@ class Density:
     parameters: tuple[str, ...]
     columns: tuple[Column, ...]
     caution: str
+    reading: Reading | None = None  # of latent values
     _variants: dict[Callable[..., Any], "Density | None"] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> tuple[Column, ...]:
+        """The columns that the frozen function takes."""
+        return self.reading.inputs(moving=True) if self.reading else self.columns
 
     @cached_property
     def types(self) -> Types:
@@ -85,12 +93,14 @@ def trace_density(model: Model, layout: Layout, table: Table, uses_all: bool = T
         model.joint,
         *model.parameters,
         *shapes.items(),
+        *latent_shapes(model, table).items(),
         *columns,
         table.booleans,
     )
     density = remembered(key, lambda: _trace(model, shapes, table, transparent=known is not None))
     own = (p.name for p in layout.pieces if p.size and p.name in model.parameters and uses_all)
-    if unused := [name for name in own if name not in density.used]:
+    in_priors = {name for latent in model.latents.values() for _, name in latent.arguments}
+    if unused := [name for name in own if name not in density.used | in_priors]:
         raise ModelError(
             f"The result of {model.name} does not depend on {listing(map(repr, unused))}, which "
             "is declared but unused. Use it in the log-density, or remove it."
@@ -126,24 +136,22 @@ def check_types(model: Model, density: Density, table: Table) -> None:
 def _trace(
     model: Model, shapes: Mapping[str, tuple[int, ...]], table: Table, transparent: bool
 ) -> Density:
-    def density(*inputs: Any) -> Any:
-        values = dict(zip([*shapes, *table.columns], inputs))
+    def density(values: dict[str, Any], _: object) -> Any:
         own = {name: values[name] for name in (*model.parameters, *table.columns)}
-        return _checked_result(model, model.log_density(**own))
+        return _checked_result(model, call_by_name(model.log_density, own))
 
     def columns(types: Types) -> tuple[Column, ...]:
         first = 0 if model.joint else 1
         return tuple(Column(k, v.shape[first:], types[k]) for k, v in table.columns.items())
 
-    def attempt(types: Types) -> Frozen:
-        inputs = [jax.ShapeDtypeStruct(shape, float) for shape in shapes.values()]
-        inputs += [jax.ShapeDtypeStruct(column.shape, column.dtype) for column in columns(types)]
-        return freeze(density, *inputs, transparent=transparent)
+    def attempt(types: Types) -> tuple[Frozen, Reading | None]:
+        return freeze_reading(density, shapes, columns(types), latent, transparent)
 
-    types, frozen = _first_that_traces(model, table, attempt)
+    latent = latent_shapes(model, table)
+    types, (frozen, reading) = _first_that_traces(model, table, attempt)
     caution = _check_precision(model, frozen.jaxpr)
     jaxpr = jaxprs.rewrite(frozen.jaxpr, absent_logs_vanish, [Marks(["parameter"])] * len(shapes))
-    return Density(replace(frozen, jaxpr=jaxpr), tuple(shapes), columns(types), caution)
+    return Density(replace(frozen, jaxpr=jaxpr), tuple(shapes), columns(types), caution, reading)
 
 
 def _checked_result(model: Model, result: Any) -> jax.Array:

@@ -21,6 +21,8 @@ from mlefit._model.model import Model
 
 Axes = Sequence[Sequence[Hashable]]  # the labels along each axis, or a range where it has none
 
+_MOST_LATENT = 5_000_000
+
 
 @dataclass(frozen=True, eq=False)
 class Entries:
@@ -154,7 +156,7 @@ def consecutive(sizes: Mapping[str, int]) -> dict[str, slice]:
 def resolve(model: Model, table: Table) -> tuple[dict[str, Constraint], Entries]:
     """Give each constraint its shape for these data, and label the entries."""
     constraints, axes = {}, {}
-    for name, constraint in model.parameters.items():
+    for name, constraint in model.estimated.items():
         shape = tuple(_length(name, length, table) for length in constraint.shape)
         axes[name] = [table.labels.get(key, range(n)) for key, n in zip(constraint.shape, shape)]
         constraints[name] = (
@@ -162,6 +164,21 @@ def resolve(model: Model, table: Table) -> tuple[dict[str, Constraint], Entries]
         )
     _check_size(model, table, {name: constraint.size for name, constraint in constraints.items()})
     return constraints, _labelled(constraints, axes)
+
+
+def latent_shapes(model: Model, table: Table) -> dict[str, tuple[int, ...]]:
+    """The shape of each latent array for these data."""
+    shapes = {
+        name: tuple(_length(name, length, table) for length in own.shape)
+        for name, own in model.latents.items()
+    }
+    for name, shape in shapes.items():
+        if math.prod(shape) > _MOST_LATENT:
+            raise ModelError(
+                f"{name!r} has {math.prod(shape):,} latent values; the limit is {_MOST_LATENT:,}. "
+                "If its column holds identifiers and not codes from 0, convert it to text."
+            )
+    return shapes
 
 
 def _labelled(constraints: Mapping[str, Constraint], axes: Mapping[str, Axes]) -> Entries:

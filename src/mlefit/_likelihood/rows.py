@@ -41,6 +41,8 @@ class RowLikelihood:
     point is for. Values are -inf wherever they are not finite.
     """
 
+    latent_values: Array = np.zeros((1, 0))  # that the model's rules are given
+
     def __init__(
         self,
         model: Model,
@@ -53,7 +55,7 @@ class RowLikelihood:
         self.model, self.layout, self.density, self.table = model, layout, density, table
         self.lengths, self.terms = lengths, terms
         self.sampling, self.weight_scale = table.sampling, table.weight_scale
-        self.function = RowFunction.of(density.frozen, layout.pieces, density.columns, model.joint)
+        self.function = RowFunction.of(density.frozen, layout.pieces, density.inputs, model.joint)
         self.size = layout.size
         self.n_sets = 1 if lengths is None else len(lengths)
         self.n_rows = len(table)
@@ -121,8 +123,10 @@ class RowLikelihood:
 
     def with_layout(self, layout: Layout) -> "RowLikelihood":
         """The same model and rows in other coordinates."""
-        terms = self.terms.with_layout(layout)
-        return RowLikelihood(self.model, layout, self.density, self.table, None, terms)
+        return self._like(layout, self.table, None, self.terms.with_layout(layout))
+
+    def _like(self, layout: Layout, table: Table, lengths: Array | None, terms: Terms) -> Any:
+        return RowLikelihood(self.model, layout, self.density, table, lengths, terms)
 
     def variant(self, change: Callable[[Density], Jaxpr | None]) -> "RowLikelihood | None":
         """The rows in memory under a rewritten density, or None if the change does not apply."""
@@ -131,6 +135,14 @@ class RowLikelihood:
             own = RowLikelihood(self.model, self.layout, density, self.table, self.lengths)
             self._variants[density] = own
         return None if density is None else self._variants[density]
+
+    def given_latent(self, point: Array, rng: np.random.Generator | None) -> "RowLikelihood":
+        """With `latent_values` at their modes, or with `rng` drawn from around those."""
+        return self
+
+    def by_independent_groups(self) -> "RowLikelihood":
+        """With clusters that keep together the rows that share latent values."""
+        return self
 
     def with_groups(self, groups: Any) -> "RowLikelihood":
         """The same likelihood with cluster labels, given for the rows that the user passed."""
@@ -151,8 +163,7 @@ class RowLikelihood:
 
     def on(self, table: Table, lengths: Array | None = None) -> "RowLikelihood":
         """The same model on other rows."""
-        given = self.model, self.layout, self.density
-        likelihood = RowLikelihood(*given, table, lengths, self.terms)
+        likelihood = self._like(self.layout, table, lengths, self.terms)
         likelihood.on_evaluation = self.on_evaluation
         return likelihood
 
@@ -186,10 +197,13 @@ class RowLikelihood:
             rng, larger = np.random.default_rng(seed), self
             self._samples[seed] = []
             for size in sizes:
-                rows = (np.arange(size) + rng.random(size)) * (larger.n_rows / size)
-                larger = self._sample(larger.take(rows.astype(int)))
-                self._samples[seed].insert(0, larger)
+                if len(rows := larger._rows_of_sample(size, rng)) <= larger.n_rows / 2:
+                    larger = self._sample(larger.take(rows))
+                    self._samples[seed].insert(0, larger)
         return self._samples[seed]
+
+    def _rows_of_sample(self, size: int, rng: np.random.Generator) -> Array:
+        return ((np.arange(size) + rng.random(size)) * (self.n_rows / size)).astype(int)
 
     def spread(self, count: int) -> Array:
         """The positions of at most so many rows in memory, evenly spaced."""

@@ -48,7 +48,7 @@ class Terms:
     @classmethod
     def of(cls, model: Model, layout: Layout, share: float = 1.0) -> "Terms":
         def traced(function: Function) -> Rows:
-            own = Model(function, model.parameters, ("(once)",), f"The penalty of {model.name}")
+            own = Model(function, model.estimated, ("(once)",), f"The penalty of {model.name}")
             density = trace_density(own, layout, _ONE_ROW, uses_all=False)
             return _on_one_row(RowFunction(density.frozen, (), density.columns, False), layout)
 

@@ -14,6 +14,7 @@ from mlefit._errors import ModelError, suggestion
 from mlefit._model.constraints import Constraint
 from mlefit._model.designs import Design
 from mlefit._model.functions import Function, arguments_of, make_findable
+from mlefit._model.latent import Latent, Unread
 
 # Columns of a histogram: the weight of one event, and the log-density at a perfect fit.
 WORTH, SATURATED = "(worth)", "(saturated)"
@@ -87,6 +88,16 @@ class Model:
         return self.log_density(*args, **kwargs)
 
     @property
+    def latents(self) -> dict[str, Latent]:
+        """Those of the `parameters` that are integrated out."""
+        return {name: own for name, own in self.parameters.items() if isinstance(own, Latent)}
+
+    @property
+    def estimated(self) -> dict[str, Constraint]:
+        """The rest of the `parameters`."""
+        return {name: own for name, own in self.parameters.items() if not isinstance(own, Latent)}
+
+    @property
     def is_extended(self) -> bool:
         """Whether the rows are events, whose number is itself an observation."""
         return bool(self.yields) and self.histogram_of is None
@@ -115,7 +126,11 @@ def call_by_name(function: Function, values: Mapping[str, Any], *first: Any) -> 
     names, takes_any = arguments_of(function, len(first))
     if takes_any:
         return function(*first, **values)
-    return function(*first, **{name: values[name] for name in names if name in values})
+    own = {name: values[name] for name in names if name in values}
+    for value in own.values():
+        if isinstance(value, Unread):
+            return value.apply(function, first, own)
+    return function(*first, **own)
 
 
 def check_discreteness_known(model: Model, response: Array, title: str = "") -> None:
@@ -138,6 +153,20 @@ def checked_model(candidate: object) -> Model:
     return candidate
 
 
+def _taken_by_priors(constraints: Mapping[str, Constraint]) -> set[str]:
+    taken = set()
+    for name, own in constraints.items():
+        if isinstance(own, Latent) and own.log_density is not None:
+            for argument in list(inspect.signature(own.log_density).parameters.values())[1:]:
+                if argument.name not in constraints and argument.default is argument.empty:
+                    raise ModelError(
+                        f"The log_density of {name!r} takes {argument.name!r}, which is not "
+                        f"declared. {suggestion(argument.name, list(constraints))}"
+                    )
+                taken.add(argument.name)
+    return taken
+
+
 def _declare(constraints: dict[str, Constraint], joint: bool) -> Callable[[Function], Model]:
     for name, constraint in constraints.items():
         if not isinstance(constraint, Constraint):
@@ -153,8 +182,14 @@ def _declare(constraints: dict[str, Constraint], joint: bool) -> Callable[[Funct
         if any(a.kind in (a.POSITIONAL_ONLY, a.VAR_POSITIONAL) for a in arguments):
             raise ModelError(f"{title} must take its data and parameters as named arguments.")
         named = {a.name: a for a in arguments if a.kind is not a.VAR_KEYWORD}
+        elsewhere = _taken_by_priors(constraints)
+        if joint and any(isinstance(own, Latent) for own in constraints.values()):
+            raise ModelError(
+                "A joint model takes no latent values. Use ml.model, with a column that gives "
+                "each row's place in them, and put their dependence in ml.latent's log_density."
+            )
         for name in constraints:
-            if name not in named and len(named) == len(arguments):
+            if name not in (*named, *elsewhere) and len(named) == len(arguments):
                 raise ModelError(
                     f"Parameter {name!r} is declared but is not an argument of {title}. "
                     + suggestion(name, list(named))

@@ -9,6 +9,7 @@ import numpy as np
 from mlefit._backend.local import LEAST_LEFT, sparse_slopes
 from mlefit._base import Array, whole_number
 from mlefit._errors import DataError, ModelError, suggestion
+from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._verdict.solution import Solution
 
@@ -73,6 +74,8 @@ def choose_estimator(
             f"The {kind} covariance needs a sample of rows, and {likelihood.model.name} has only "
             "histograms or single observations. Use the default errors, or the bootstrap."
         )
+    if kind != "hessian" and likelihood.model.latents:
+        likelihood.by_independent_groups()  # which says why, if there are none
     misaligned = clustered and any(
         part.model.joint and part.has_groups and part.n_observations != part.n_rows
         for part in likelihood.parts.values()
@@ -82,13 +85,20 @@ def choose_estimator(
             f"The {kind} covariance needs the score of each row, but {likelihood.model.name} "
             "does not return one contribution per row. Return the vector, not its sum."
         )
+    if likelihood.model.latents and kind == "hac":
+        raise ModelError('Latent values take no HAC errors. covariance="sandwich" goes by group.')
     if kind != "hac":
-        return Estimator(kind)
+        return Estimator("cluster" if likelihood.model.latents and kind == "sandwich" else kind)
     likelihood.need_memory("The HAC covariance")
     if lags is None:
         usual = int(4 * (likelihood.n_observations / 100) ** (2 / 9))
         return Estimator(kind, min(usual, max(int(likelihood.n_observations) - 1, 0)))
     return Estimator(kind, whole_number(lags, "lags", 0, int(likelihood.n_observations) - 1))
+
+
+def with_units(likelihood: RowLikelihood, estimator: Estimator) -> RowLikelihood:
+    """The likelihood, with any groups that share latent values as the units of a sandwich."""
+    return likelihood if estimator.kind == "hessian" else likelihood.by_independent_groups()
 
 
 def covariance_root(
@@ -136,6 +146,8 @@ def outer_products(likelihood: RowLikelihood, point: Array, basis: Array, power:
     """The sum of the scores' outer products, each times a power of its row's weight."""
 
     def summed(part: RowLikelihood) -> Array:
+        if isinstance(part, MarginalLikelihood):
+            return (own := part.group_scores(point) @ basis).T @ own
         if (sparse := sparse_scores(part, point)) is not None:
             plain = sparse.T @ sparse.multiply(part.table.row_weights[:, None] ** power)
             meat = basis.T @ (plain @ basis)

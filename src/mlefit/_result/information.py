@@ -8,7 +8,7 @@ In a GLM with any link, the curvature is a straight line in the score as the res
 value at a score of zero is the expected information, and is used wherever there is such a line.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -72,16 +72,12 @@ class WorkingInformation:
     def of(cls, likelihood: RowLikelihood, point: Array, basis: Array) -> "WorkingInformation":
         """The information at a maximum, whose covariance is `basis` times its transpose."""
         predictors = find_predictors(likelihood, point, basis)
-        edges = np.cumsum([0, *(len(predictor.coordinates) for predictor in predictors)])
-        own, natural = np.zeros((likelihood.size, edges[-1])), np.zeros(likelihood.size, dtype=bool)
-        rng, probes = np.random.default_rng(0), []
-        for predictor, at in zip(predictors, stretches(edges)):
-            coordinates = sorted(predictor.coordinates)
-            triangle = np.asarray(np.linalg.qr(basis[coordinates].T, mode="r"))
-            own[coordinates, at] = triangle.T * np.sign(triangle.diagonal())
-            natural[coordinates] = predictor.additive
+        own, edges = split_basis(basis, [sorted(predictor.coordinates) for predictor in predictors])
+        rng, probes, natural = np.random.default_rng(0), [], np.zeros(likelihood.size, dtype=bool)
+        for predictor in predictors:
+            natural[predictor.coordinates] = predictor.additive
             count = 1 if predictor.linear else _PROBES
-            probes.append(np.linalg.qr(rng.normal(size=(len(coordinates), count)))[0].T)
+            probes.append(np.linalg.qr(rng.normal(size=(len(predictor.coordinates), count)))[0].T)
         order = np.concatenate([sorted(predictor.coordinates) for predictor in predictors])
         sparse = order if _may_stay_sparse(likelihood, point, own[order]) else None
         observed = cls(point, own, edges, tuple(probes), natural, sparse)
@@ -193,6 +189,16 @@ def _sparse_blocks(
         return ((at, scipy.sparse.csr_array(values)) for at, values in blocks)
     ends = [*range(0, likelihood.n_rows, _BLOCK), likelihood.n_rows]
     return ((at, scores[at] @ picks) for at in stretches(np.array(ends)))
+
+
+def split_basis(basis: Array, kinds: Sequence[Sequence[int]]) -> tuple[Array, Array]:
+    """Directions that each move one kind of coordinate, and where each kind's start and end."""
+    edges = np.cumsum([0, *map(len, kinds)])
+    own = np.zeros((len(basis), edges[-1]))
+    for coordinates, at in zip(map(list, kinds), stretches(edges)):
+        triangle = np.asarray(np.linalg.qr(basis[coordinates].T, mode="r"))
+        own[coordinates, at] = triangle.T * np.sign(triangle.diagonal())
+    return own, edges
 
 
 def stretches(edges: Array) -> list[slice]:

@@ -10,6 +10,7 @@ import numpy as np
 from mlefit._base import Array, row_lengths
 from mlefit._errors import DataError
 from mlefit._likelihood.rows import RowLikelihood
+from mlefit._result.cluster_information import ClusterInformation
 from mlefit._result.covariance import Estimator, row_weights, sum_by_cluster
 from mlefit._result.freedom import Freedom, batches, factors
 from mlefit._result.information import WorkingInformation, scaled, stretches
@@ -123,7 +124,8 @@ def measure_freedom(
     point, basis = solution.point, solution.basis[:, solution.basis.any(axis=0)]
     if not estimator.robust or not basis.size:
         return None
-    information = WorkingInformation.of(likelihood, point, basis)
+    kind = ClusterInformation if likelihood.model.latents else WorkingInformation
+    information = kind.of(likelihood, point, basis)
     edges, rows = information.edges, _remembering(information, likelihood)
     bread, meat = np.sum(likelihood.map(partial(_totals, rows, edges)), axis=0)
     mixing = information.mixing

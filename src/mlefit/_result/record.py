@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mlefit._base import Array, Value, read_only, row_lengths
+from mlefit._base import Array, Value, double_precision, read_only, row_lengths
 from mlefit._errors import ModelError
 from mlefit._likelihood.entries import Entries
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._result.composition import Composition, Part, count_observations
 from mlefit._result.covariance import Estimator, covariance_root
 from mlefit._result.freedom import Freedom
+from mlefit._result.latent import LatentRecord
 from mlefit._result.leverage import may_rest_on_one_unit, measure_freedom
 from mlefit._result.redundancy import count_parameters
 from mlefit._result.verdict import FitProblem, describe, few_clusters
@@ -71,6 +72,7 @@ class Record:
     _stored_footing: dict[str, Any] | None = None  # what the likelihood is of; not in format 1
     _freedom: Freedom | None = None  # of a robust covariance; not in format 1
     _composition: Composition = field(default_factory=Composition)
+    _stored_latent: LatentRecord | None = None
     _source: Source | None = None
 
     @classmethod
@@ -195,6 +197,14 @@ class Record:
     def deviance_df(self) -> float | None:
         """The degrees of freedom of its chi-square distribution, where no count is small."""
         return self._composition.deviance_df
+
+    @cached_property
+    def _latent(self) -> LatentRecord | None:
+        if self._source is None:
+            return self._stored_latent
+        return double_precision(LatentRecord.of)(
+            self._source.likelihood, self._source.solution.point
+        )
 
     @property
     def _height(self) -> float:

@@ -13,6 +13,7 @@ from mlefit._likelihood.entries import Entries
 from mlefit._result.composition import Composition
 from mlefit._result.covariance import Estimator
 from mlefit._result.freedom import Freedom
+from mlefit._result.latent import LatentRecord
 from mlefit._result.record import Point, Record, StageResult
 from mlefit._result.verdict import FitProblem
 
@@ -63,6 +64,7 @@ def to_dict(fit: Record, footing: Mapping[str, Any] | None) -> dict[str, Any]:
             "data_digests": list(fit._digests.items()),
             "footing": footing,
             "composition": fit._composition.to_dict(),
+            "latent": fit._latent and vars(fit._latent),
             "leverage": fit._freedom and _freedom_to_dict(fit._freedom),
         }
     )
@@ -117,4 +119,5 @@ def fields_from(stored: Mapping[str, Any]) -> tuple[Any, ...]:
         _plain(stored.get("footing")),
         _freedom_from(stored["leverage"]) if stored.get("leverage") else None,
         Composition.from_dict(stored["composition"]) if "composition" in stored else Composition(),
+        LatentRecord.from_dict(stored["latent"]) if stored.get("latent") else None,
     )

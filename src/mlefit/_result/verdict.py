@@ -97,7 +97,7 @@ def describe(finding: Finding, entries: Entries, values: Array) -> FitProblem:
     template = _UNBOUNDED if finding.unbounded else _MESSAGES[finding.kind]
     template = _ON_EDGE if finding.on_edge else template
     message = template.format(names=listing(labels), values=shown, limits=_limits(finding, entries))
-    return FitProblem(finding.kind, labels, message, finding.unbounded)
+    return FitProblem(finding.kind, labels, finding.message or message, finding.unbounded)
 
 
 def few_clusters(labels: tuple[str, ...], clustered: bool) -> FitProblem:

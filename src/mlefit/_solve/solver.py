@@ -13,6 +13,7 @@ from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.candidates import Candidates
 from mlefit._solve.choice import best_of
 from mlefit._solve.maximum import maximize
+from mlefit._solve.nodes import refine_at, with_enough_nodes
 from mlefit._solve.objective import run_optimizer
 from mlefit._threads import serial_blas
 from mlefit._verdict.diagnosis import unconverged
@@ -34,17 +35,30 @@ def solve(
     seed: int,
 ) -> Solution:
     """Maximise, with the coordinates in `given` that are not NaN as a hint."""
+
+    def again(rough: Solution) -> Solution:
+        """With more nodes. What a search found beside one plain maximum may have been their fault."""
+        if not likelihood.size:
+            return nothing_to_fit(likelihood)
+        if rough.findings or rough.others:
+            return maximize(likelihood, given, seed, search)
+        return replace(maximize(likelihood, rough.point, seed, search=False), notes=rough.notes)
+
     if not likelihood.size:
-        return nothing_to_fit(likelihood)
+        return with_enough_nodes(likelihood, nothing_to_fit(likelihood), again)
     stages: tuple[Stage, ...] = ()
     if optimizer != Newton() or not finish:
         stage = run_optimizer(likelihood, optimizer, _feasible_start(likelihood, given, seed))
+        while refine_at(likelihood, stage.point):
+            stage = run_optimizer(likelihood, optimizer, stage.point)
         stages, likelihood.evaluations = (stage,), 0
         if not finish:
-            return replace(_as_it_stands(likelihood, stage.point), stages=stages)
+            unmoved = lambda _: _as_it_stands(likelihood, stage.point)
+            return replace(with_enough_nodes(likelihood, unmoved(None), unmoved), stages=stages)
         given = stage.point if np.isfinite(stage.value) else given
     with suiting_threads(likelihood):
         solution = maximize(likelihood, given, seed, search)
+        solution = with_enough_nodes(likelihood, solution, again)
     faults.check_indexes(likelihood, solution.point[None])
     solution = with_integrals_checked(likelihood, solution)
     last = Stage(Newton.name, solution.point, solution.value, likelihood.evaluations)

@@ -35,7 +35,7 @@ from mlefit._trace.operations import OPERATIONS, WHOLE_FUNCTIONS, dtype_of
 
 Value = Array | None
 
-_ORDER = 2  # of the derivatives that a graph must be able to give
+_ORDER = 2  # of the derivatives that a graph must be able to give, unless told otherwise
 _MOST_NODES = 30_000
 _LONGEST_LOOP = 32
 _WORTH_REMEMBERING = 8  # operations in a call
@@ -50,7 +50,11 @@ _user_rules: weakref.WeakKeyDictionary[Any, dict[Hashable, Jaxpr]] = weakref.Wea
 
 
 def lower(
-    traced: Jaxpr, inputs: Sequence[Value], linear: bool = False, values_only: bool = False
+    traced: Jaxpr,
+    inputs: Sequence[Value],
+    linear: bool = False,
+    values_only: bool = False,
+    order: int = _ORDER,
 ) -> list[Value]:
     """The results as arrays of nodes. With `linear`, linear predictors are kept whole.
 
@@ -59,7 +63,7 @@ def lower(
     Raises:
         OutOfRange: naming the user's line, if a constant index lies outside its array.
     """
-    results = _Lowering(linear, values_only).run(traced, inputs, 0)
+    results = _Lowering(linear, values_only).run(traced, inputs, _ORDER - order)
     return [None if result is None else as_nodes(result) for result in results]
 
 

@@ -40,6 +40,7 @@ class Column(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
+    moving: bool = False  # whether it is to be differentiated in, as latent values are
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Split:
 
 def datum(column: Column, index: int) -> Node:
     """The leaf of one entry in a row of a column."""
-    return leaf(("column", column.name, index), DATA, column.dtype[0])
+    return leaf(("column", column.name, index), DATA | FREE * column.moving, column.dtype[0])
 
 
 def _row_of(column: Column) -> Array | None:
@@ -94,7 +95,8 @@ def split(
         else holding(map(standing_in, nodes.flat), nodes.shape)
         for piece, nodes in zip(pieces, graph_values(pieces))
     ]
-    (result,) = lower(traced, [*parameters, *map(_row_of, columns)], True, values_only)
+    order = 2 + any(column.moving for column in columns)
+    (result,) = lower(traced, [*parameters, *map(_row_of, columns)], True, values_only, order)
     if result is None:
         return None
     meanings = {stand_in: node for node, stand_in in entries.items()}

@@ -27,6 +27,7 @@ class Finding:
     alternatives: tuple[Array, ...] = ()  # other natural values that fit just as well
     limits: tuple[tuple[int, float], ...] = ()  # entries that run off, and where to
     on_edge: bool = False  # it does so as an end of the support meets a row
+    message: str = ""  # where the kind's usual one does not fit
 
 
 @dataclass(frozen=True)

@@ -118,8 +118,10 @@ def residuals(fit: Record, seed: int) -> Array:
     """See `Fit.residuals`."""
     likelihood, solution, _ = fit._live("Residuals")
     likelihood.need_memory("Residuals")
-    found = Tails(likelihood, "A quantile residual")(solution.point, likelihood.table.columns)
-    return normal_scores(found, np.random.default_rng(whole_number(seed, "seed", 0)))
+    rng = np.random.default_rng(whole_number(seed, "seed", 0))
+    # At their modes, latent values would fit part of the noise, and shrink the residuals.
+    tails = Tails(likelihood.given_latent(solution.point, rng), "A quantile residual")
+    return normal_scores(tails(solution.point, likelihood.table.columns), rng)
 
 
 @dataclass(frozen=True, repr=False)
@@ -168,6 +170,8 @@ def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> Go
     likelihood, solution, _ = fit._live(purpose)
     if likelihood.model.parts:
         raise ModelError(f"{purpose} takes one data set. Look at plot(part=) or residuals(part=).")
+    if likelihood.model.latents:
+        raise ModelError(f"{purpose} needs independent rows. Look at residuals() and plot().")
     if not solution.trustworthy_value:
         raise ModelError(f"{purpose} needs a fitted model. {fit.problems[0]}")
     if fit._estimator.dependent:

@@ -3,7 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -24,8 +24,10 @@ from mlefit._display.report import (
 )
 from mlefit._errors import DataError, ModelError, listing, suggestion
 from mlefit._inference.functions.delta import Delta, FreeDelta, Linearized
-from mlefit._inference.functions.derived import entry_labels
+from mlefit._inference.functions.derived import checked_method, entry_labels
+from mlefit._inference.functions.group_prediction import GroupPrediction
 from mlefit._inference.functions.row_rules import RowRule, no_number, required_rule
+from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._model.model import Model, call_by_name
 from mlefit._result.record import Record
@@ -34,7 +36,10 @@ from mlefit._result.wald import normal_quantile, t_quantile
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction(Displayed):
-    """Dicts by name of arrays with one row for each row of the data."""
+    """Dicts by name of arrays with one row for each row of the data.
+
+    Under latent values, `averaged` says which rows are averaged over groups, not for a known one.
+    """
 
     estimates: Mapping[str, Array]
     standard_errors: Mapping[str, Array]
@@ -42,6 +47,7 @@ class Prediction(Displayed):
     high: Mapping[str, Array]
     level: float
     _df: Mapping[str, Array]
+    averaged: Array | None = None
 
     def _quantities(self) -> Iterator[tuple[str, list[Array]]]:
         """Each entry's label, with its estimates, errors, two ends and degrees of freedom."""
@@ -55,7 +61,7 @@ class Prediction(Displayed):
         for label, (*figures, df) in self._quantities():
             names = (label + suffix for suffix in ("", "_standard_error", "_low", "_high"))
             columns |= dict(zip(names, figures)) | df_column(df, f"{label}_df")
-        return columns
+        return columns | ({} if self.averaged is None else {"averaged": self.averaged})
 
     def _report(self) -> Report:
         count, table, shown = len(next(iter(self.estimates.values()))), [], []
@@ -63,6 +69,9 @@ class Prediction(Displayed):
             table += estimate_rows([f"{label}, row {row}" for row in range(count)[:10]], *figures)
             shown.append(df[:10])
         more = [f"The first 10 of {count:,} rows are shown."] * (count > 10)
+        if self.averaged is not None:
+            kinds = {"for their own groups": ~self.averaged, "averaged over groups": self.averaged}
+            more += [f"Rows {kind}: {own.sum():,}" for kind, own in kinds.items() if own.any()]
         below = [*more, "Intervals: Wald, on the scale of the link"]
         report = Report("Prediction", "", (), estimate_header(self.level), table, below)
         return with_df(report, np.concatenate(shown))
@@ -79,13 +88,16 @@ def _rows_for(likelihood: RowLikelihood, rule: RowRule, data: Any) -> Mapping[st
     if model.histogram_of:
         raise ModelError("A binned fit predicts for its own bins only. Elsewhere, use derive().")
     designs = tuple(d for d in model.designs if rule.reads.intersection(d.outputs))
-    wanted = tuple(name for name in table.columns if name in rule.reads)
+    named = lookup(data)
+    absent = _absent_groups(likelihood, rule, named[0] if named else ())
+    designs = tuple(d for d in designs if absent.isdisjoint(d.outputs))
+    wanted = tuple(name for name in table.columns if name in rule.reads - absent)
     if not wanted:
-        named = lookup(data)
         count = len(named[1](named[0][0]) if named else data)
         if not count:
             raise DataError("The data have no rows, so there is nothing to predict.")
-        return {name: values[np.zeros(count, int)] for name, values in table.columns.items()}
+        columns = {name: values[np.zeros(count, int)] for name, values in table.columns.items()}
+        return _without_groups(columns, absent)
     reader = model.replace(columns=wanted, optional_columns=(), designs=designs)
     reader = reader if set(wanted) == set(table.columns) else reader.replace(support=None)
     _, new = read_table(reader, data, levels=table.labels)
@@ -99,12 +111,23 @@ def _rows_for(likelihood: RowLikelihood, rule: RowRule, data: Any) -> Mapping[st
             )
     first = dense_rows(table.columns, slice(1))
     filler = {k: np.broadcast_to(v, (len(new), *v.shape[1:])) for k, v in first.items()}
-    return filler | dict(new.columns)
+    return _without_groups(filler | dict(new.columns), absent)
+
+
+def _absent_groups(likelihood: RowLikelihood, rule: RowRule, given: Collection[str]) -> set[str]:
+    """The columns of codes for latent values that cannot be made from those given."""
+    needs = {k: d.inputs(given) for d in likelihood.model.designs for k in d.outputs}
+    codes = rule.reading.index_columns if rule.reading else ()
+    return {name for name in codes if not set(needs.get(name, [name])) <= set(given)}
+
+
+def _without_groups(columns: Mapping[str, Array], names: Collection[str]) -> Mapping[str, Array]:
+    return {k: np.full_like(v, -1) if k in names else v for k, v in columns.items()}
 
 
 def _row_parameters(model: Model, values: Mapping[str, Any]) -> dict[str, Any]:
     if model.row_parameters is None:
-        return {name: values[name] for name in model.parameters}
+        return {name: values[name] for name in model.estimated}
     return dict(call_by_name(model.row_parameters, values))
 
 
@@ -136,12 +159,14 @@ def predict(
     function: Callable[..., Any] | None,
     quantile: float | None,
     level: float,
+    groups: str,
 ) -> Prediction:
     """See `Fit.predict`."""
     likelihood = fit._live("Prediction").likelihood
     model = likelihood.model
     normal_quantile(level)
     _check_request(function, quantile)
+    groups = checked_method(groups, "known", "average", what="groups")
     inverse: Any = quantile and required_rule(likelihood, "quantile", "Predicting a quantile")
 
     def quantities(values: dict[str, Any], probability: Any) -> Mapping[str, Any]:
@@ -155,13 +180,29 @@ def predict(
     rule, delta = RowRule(likelihood, quantities), FreeDelta(fit)
     columns, smooth = _rows_for(likelihood, rule, data), quantile is None or not model.discrete
     count = next(iter(columns.values())).shape[0]
-    if not rule.reads:
+    grouped = None
+    if isinstance(likelihood, MarginalLikelihood) and rule.reading and rule.reading.reads.latent:
+        columns = _without_groups(columns, rule.reading.index_columns * (groups == "average"))
+        grouped = GroupPrediction(likelihood, rule, columns, quantile or 0.0)
+        if quantile and grouped.averaged.any():
+            raise ModelError(
+                "The average of groups' quantiles is not the quantile of the whole population. "
+                "Predict for groups that were fitted, or take quantiles of simulate()."
+            )
+    elif not rule.reads:
         columns = {name: values[:1] for name, values in columns.items()}
+    results = (
+        grouped.linearized(delta)
+        if grouped
+        else rule.linearized(delta, columns, quantile or 0.0, smooth)
+    )
     # For each result, its five figures in every row, or in one that stands for all.
     figures: dict[int, Array] = {}
-    for k, at, linear in rule.linearized(delta, columns, quantile or 0.0, smooth):
+    for k, at, linear in results:
         if k not in figures:
-            figures[k] = np.empty((5, count if rule.reads and at != slice(None) else 1))
+            figures[k] = np.empty(
+                (5, count if (rule.reads or grouped) and at != slice(None) else 1)
+            )
         found = _figures(delta, linear, level) if smooth else (linear.values, *[np.nan] * 4)
         for target, figure in zip(figures[k], found):
             target[at] = figure
@@ -177,7 +218,7 @@ def predict(
         raise no_number(model, "quantile")
     tables = {name: gathered(name) for name in rule.shapes}
     estimates, errors, low, high, df = ({n: t[k] for n, t in tables.items()} for k in range(5))
-    return Prediction(estimates, errors, low, high, level, df)
+    return Prediction(estimates, errors, low, high, level, df, grouped and grouped.averaged)
 
 
 def _figures(delta: Delta, linear: Linearized, level: float) -> tuple[Array | float, ...]:
@@ -203,5 +244,6 @@ def membership(fit: Record, data: Any) -> Array:
     likelihood, solution, _ = fit._live("Membership")
     if (log_membership := likelihood.model.log_membership) is None:
         raise ModelError(f"{fit.model_name} has no components. Use ml.mixture or ml.zero_inflated.")
+    likelihood = likelihood.given_latent(solution.point, None)
     rule = RowRule(likelihood, lambda values, _: {"log": call_by_name(log_membership, values)})
     return np.exp(rule(solution.point, _rows_for(likelihood, rule, data))["log"])

@@ -19,17 +19,17 @@ from mlefit._inference.functions.delta import Delta, Jacobian, Linearized
 from mlefit._likelihood.density import check_unchanged, explained
 from mlefit._likelihood.entries import consecutive
 from mlefit._likelihood.faults import WHOLE_DENSITY
+from mlefit._likelihood.reading import Reading, Shapes, freeze_reading
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._model.model import Model, check_discreteness_known
 from mlefit._trace import jaxprs
 from mlefit._trace.fingerprint import fingerprint
 from mlefit._trace.graph import Unsupported
 from mlefit._trace.jaxprs import Marks
-from mlefit._trace.reuse import Frozen, freeze, remembered
+from mlefit._trace.reuse import Frozen, remembered
 from mlefit._trace.split import Column
 
 Rule = Callable[[dict[str, Any], Any], Mapping[str, Any]]
-Shapes = Mapping[str, tuple[int, ...]]
 
 _EXTRA = "(extra)"  # which no column of a model can be called
 _SLOPES_AT_ONCE = 2**22
@@ -70,58 +70,68 @@ def no_number(model: Model, name: str) -> ModelError:
 
 
 def _frozen(
-    function: Rule, parameters: Shapes, columns: tuple[Column, ...]
-) -> tuple[Frozen, Shapes]:
-    """The function with its results raveled, and their shapes."""
+    function: Rule, parameters: Shapes, columns: tuple[Column, ...], latent: Shapes
+) -> tuple[Frozen, Reading | None, Shapes]:
+    """The function with its results raveled, what it reads of latent values, and their shapes."""
     known = fingerprint(function, samplers=True)
     shapes: dict[str, tuple[int, ...]] = {}
 
-    def flat(*inputs: Any) -> jax.Array:
-        values = dict(zip([*parameters, *(column.name for column in columns)], inputs))
+    def flat(values: dict[str, Any], _: object) -> jax.Array:
         result = function(values, values.pop(_EXTRA))
         parts = {name: jnp.asarray(part, dtype=float) for name, part in result.items()}
         shapes.update((name, part.shape) for name, part in parts.items())
         return jnp.concatenate([part.ravel() for part in parts.values()])
 
-    def trace() -> tuple[Frozen, Shapes]:
-        inputs = [jax.ShapeDtypeStruct(shape, float) for shape in parameters.values()]
-        inputs += [jax.ShapeDtypeStruct(column.shape, column.dtype) for column in columns]
-        return freeze(flat, *inputs, transparent=known is not None), shapes
+    def trace() -> tuple[Frozen, Reading | None, Shapes]:
+        return *freeze_reading(flat, parameters, columns, latent, known is not None), shapes
 
-    return remembered(known and (known, *parameters.items(), *columns), trace)
+    return remembered(known and (known, *parameters.items(), *columns, *latent.items()), trace)
 
 
 class RowRule:
     """A frozen `function(values, extra)` of one row's parameters and columns, by name.
 
-    It returns a dict of arrays. `extra` has an entry for each row, or is one number for all.
+    It returns a dict of arrays. `extra` has an entry for each row, or is one number for all. Any
+    latent arrays take the `latent_values`, which have a row for each copy.
     """
 
     def __init__(self, likelihood: RowLikelihood, function: Rule, extra: Any = 0.0) -> None:
         check_unchanged(likelihood.model, likelihood.density, likelihood.layout, likelihood.table)
         self.layout, extra = likelihood.layout, np.asarray(extra)
-        parameters = self.layout.entries.shapes
+        parameters, own = self.layout.entries.shapes, likelihood.density.reading
         columns = (*likelihood.density.columns, Column(_EXTRA, extra.shape, extra.dtype.name))
         try:
-            frozen, self.shapes = _frozen(function, parameters, columns)
+            frozen, self.reading, self.shapes = _frozen(
+                function, parameters, columns, own.shapes if own else {}
+            )
         except Exception as error:
             context = "Like the density, it is a jax.numpy function of one row."
             raise explained(f"A rule of {likelihood.model.name}", error, context) from error
+        self.latent_values = likelihood.latent_values
         self.places = consecutive({name: math.prod(shape) for name, shape in self.shapes.items()})
         marks = [Marks()] * len(parameters) + [Marks([column.name]) for column in columns]
+        if self.reading:
+            columns = self.reading.inputs(moving=False)
+            marks += [Marks(self.reading.index_columns)] * 2
         self.reads = jaxprs.flow(frozen.jaxpr, marks)(frozen.jaxpr.jaxpr.outvars[0]) - {_EXTRA}
-        self._function = partial(
+        self.function = partial(
             RowFunction.of, frozen, self.layout.pieces, columns, likelihood.model.joint
         )
 
-    def _rows(self, columns: Columns, extra: Any) -> tuple[Array, Columns, int]:
+    def with_extra(self, columns: Columns, extra: Any) -> Columns:
         count = next(iter(columns.values())).shape[0]
-        extra = extra if np.ndim(extra) else np.broadcast_to(extra, count)
-        return self.layout.fixed, {**columns, _EXTRA: extra}, count
+        return {**columns, _EXTRA: extra if np.ndim(extra) else np.broadcast_to(extra, count)}
+
+    def _rows(self, columns: Columns, extra: Any) -> tuple[Array, Columns, int]:
+        columns = self.with_extra(columns, extra)
+        count = columns[_EXTRA].shape[0]
+        if self.reading:
+            columns = self.reading.given(columns, count, self.latent_values)
+        return self.layout.fixed, columns, count
 
     def flat(self, points: Array, columns: Columns, extra: Any = 0.0) -> Array:
         """The raveled results. `points` has a row for each row, or is one point for all."""
-        function = self._function(values_only=True)
+        function = self.function(values_only=True)
         return function.values(np.atleast_2d(points), *self._rows(columns, extra))
 
     def linearized(
@@ -131,7 +141,7 @@ class RowRule:
 
         A result that is the same in all rows may come once, with a single value.
         """
-        function = self._function(values_only=not sloped)
+        function = self.function(values_only=not sloped)
         fixed, given, count = self._rows(columns, extra)
         if function.split is not None and is_linear(function.split):
             with contextlib.suppress(Unsupported):
@@ -142,7 +152,7 @@ class RowRule:
     def _by_jacobian(
         self, delta: Delta, columns: Columns, count: int, sloped: bool
     ) -> Iterator[tuple[int, slice, Linearized]]:
-        function = self._function(values_only=not sloped)
+        function = self.function(values_only=not sloped)
         fixed, size = self.layout.fixed, self.layout.size
 
         def result(k: int, rows: Columns, length: int, points: Array) -> Array:

@@ -39,8 +39,14 @@ def bootstrap(
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
     if grave := [p for p in fit.problems if p.kind not in (AT_BOUND, NOT_SMOOTH, FEW_CLUSTERS)]:
         raise ModelError(f"The bootstrap needs an estimate to resample round. {grave[0]}")
-    kind = _checked_kind(fit, kind, cluster is not None)
+    by_groups = bool(likelihood.model.latents)
+    if by_groups and kind == "rows":
+        raise ModelError('Rows that share latent values go together. Use kind="clusters".')
+    if by_groups and kind is None and not likelihood.has_scores:
+        kind = "parametric"
+    kind = _checked_kind(fit, kind, cluster is not None or (by_groups and kind != "parametric"))
     likelihood = likelihood if cluster is None else likelihood.with_groups(cluster)
+    likelihood = likelihood.by_independent_groups() if kind == "clusters" else likelihood
 
     def draws(part: RowLikelihood) -> resampling.Draw:
         if kind != "parametric" and part.model.histogram_of:

@@ -36,6 +36,8 @@ class Influence(NamedTuple):
         if by_cluster:
             influence = cluster_scores(likelihood, point, basis) @ root.T
             moments += _moments(influence, np.ones((2, len(influence))))
+        elif likelihood.model.latents:
+            return self._replace(likelihood=likelihood.by_independent_groups()).accelerations(True)
         elif basis.size:
             powers = np.array([[2], [3]] if likelihood.sampling else [[1], [1]])
             for part in likelihood.map(lambda part: part):

@@ -8,6 +8,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._data.table import Table
 from mlefit._errors import DataError, ModelError
+from mlefit._likelihood.reading import COPY
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.batch import Solutions, refit
 from mlefit._verdict.solution import AT_BOUND, NOT_CONVERGED, NOT_SMOOTH
@@ -71,6 +72,17 @@ def _counted(
     return likelihood.on(replace(table.take(rows), weights=drawn), lengths)
 
 
+def _copied(likelihood: RowLikelihood, counts: Array) -> RowLikelihood:
+    """A data set for each row of counts. A group drawn twice has two sets of latent values."""
+    sets, rows = np.nonzero(counts)
+    times = counts[sets, rows]
+    drawn = likelihood.table.take(rows.repeat(times))
+    copies = np.arange(len(drawn)) - (np.cumsum(times) - times).repeat(times)
+    return likelihood.on(
+        replace(drawn, columns={**drawn.columns, COPY: copies}), counts.sum(axis=1)
+    )
+
+
 def row_draws(likelihood: RowLikelihood, rng: np.random.Generator, by_cluster: bool) -> Draw:
     """Resample rows, or whole clusters, with replacement."""
     table = likelihood.table
@@ -94,6 +106,8 @@ def row_draws(likelihood: RowLikelihood, rng: np.random.Generator, by_cluster: b
             counts = _tallies(rng.integers(total, size=(count, total)))
         else:
             counts = rng.multinomial(total, frequencies / total, count)
+        if likelihood.model.latents:
+            return _copied(likelihood, counts[:, units])
         return _counted(likelihood, table, counts[:, units] if by_cluster else counts, weights)
 
     return draw

@@ -12,6 +12,8 @@ from mlefit._data.table import Table
 from mlefit._errors import ModelError
 from mlefit._inference.functions.row_rules import RowRule, no_number, required_rule
 from mlefit._inference.resampling.resampling import Draw, unweighted
+from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
+from mlefit._likelihood.reading import COPY
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._model.model import WORTH, call_by_name
 from mlefit._trace.draws import sampler_key
@@ -48,6 +50,9 @@ def model_draws(
         units, given = count if model.joint else len(copies), copies.columns
         if model.joint:
             given = {k: v.reshape(count, -1, *v.shape[1:]) for k, v in given.items()}
+        if isinstance(likelihood, MarginalLikelihood):
+            rule.latent_values = likelihood.drawn_afresh(point, rng, count)
+            given = {**given, COPY: np.arange(count).repeat(len(table))}
         drawn = rule(point, given, rng.integers(2**63, size=units))
         drawn = {name: values.reshape(copies.columns[name].shape) for name, values in drawn.items()}
         if any(np.isnan(values).any() for values in drawn.values()):

@@ -1,0 +1,1 @@
+"""The likelihood that is left when latent values are integrated out."""

@@ -1,0 +1,127 @@
+"""Choose how latent values are integrated, and refine that until a maximum stands."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from mlefit._base import Array, whole_number
+from mlefit._errors import ModelError
+from mlefit._likelihood.marginal.checks import count_second_modes, laplace_shift
+from mlefit._likelihood.marginal.integral import MOST_IN_QUADRATURE
+from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
+from mlefit._likelihood.rows import RowLikelihood
+from mlefit._verdict.solution import APPROXIMATE, Finding, Solution
+
+# The numbers of nodes that are tried, for groups of one, two and three values.
+_LADDERS = (5, 9, 17, 33, 65, 129, 257), (3, 5, 9, 15, 25, 41, 65), (3, 5, 9, 15, 23)
+_MOST_NODES = 300, 100, 30
+_STABLE_SHIFT, _UNRESOLVED_SHIFT, _LAPLACE_SHIFT = 0.005, 0.1, 0.5  # standard errors
+_STABLE_HEIGHT, _FEW_GROUPS = 3e-4, 300  # in log-likelihood, growing as the root of more groups
+_WORTH_SAYING = 0.1  # standard errors
+
+_SECOND_MODE = (
+    "Approximate: the latent values have more than one mode in {count:,} of {groups:,} groups, and "
+    "an integral around one misses the others. Make the density tell them apart, as by exp(u) in "
+    "place of u**2, or give nodes= to accept the integral."
+)
+_UNRESOLVED = (
+    "Approximate: the integral over the latent values still changes at {nodes} nodes, by enough to "
+    "move an estimate {shift:.2g} standard errors. Their spread is very large, or the density has "
+    "a kink in them. Simplify the model, or give nodes= to accept the integral."
+)
+_LAPLACE = (
+    "Approximate: the error of Laplace's approximation could move an estimate by about {shift:.2g} "
+    "standard errors, as when groups have few binary rows. Groups of up to three latent values are "
+    "integrated exactly, so make a factor with few levels a fixed term; or accept it with nodes=1."
+)
+
+
+def _marginals(likelihood: RowLikelihood) -> Iterator[MarginalLikelihood]:
+    return (part for part in likelihood.parts.values() if isinstance(part, MarginalLikelihood))
+
+
+def _ladder(part: MarginalLikelihood) -> tuple[int, ...]:
+    width = int(part.joint.sizes.max())
+    return (1,) if part.is_exact or width > MOST_IN_QUADRATURE else _LADDERS[width - 1]
+
+
+def choose_nodes(likelihood: RowLikelihood, nodes: int | None) -> None:
+    """Take the user's number, or else the fewest that are tried."""
+    if nodes is not None and not list(_marginals(likelihood)):
+        raise ModelError(f"nodes= is for latent values, and {likelihood.model.name} has none.")
+    for part in _marginals(likelihood):
+        width, part.chosen = int(part.joint.sizes.max()), nodes is not None
+        if nodes is None:
+            part.use(_ladder(part)[0])
+        elif whole_number(nodes, "nodes", 1) > 1 and width > MOST_IN_QUADRATURE:
+            raise ModelError(
+                f"Quadrature takes independent groups of up to {MOST_IN_QUADRATURE} latent values, "
+                f"and here {width:,} are tied together. Leave nodes= out, or pass nodes=1."
+            )
+        else:
+            part.use(whole_number(nodes, "nodes", 1, _MOST_NODES[min(width, len(_LADDERS)) - 1]))
+
+
+def _most(shift: Array, basis: Array) -> float:
+    """The largest move of a coordinate, in its own standard errors."""
+    lengths = np.linalg.norm(basis, axis=1)
+    moves = np.abs(basis @ shift)[lengths > 0] / lengths[lengths > 0]
+    return float(np.nan_to_num(moves, nan=np.inf).max(initial=0))
+
+
+def _refine(part: MarginalLikelihood, point: Array, basis: Array) -> float:
+    """Add nodes until more change nothing at a point. Returns what the last change still moved."""
+    ladder, shift = _ladder(part), 0.0
+    enough = _STABLE_HEIGHT * np.sqrt(max(1, part.n_groups / _FEW_GROUPS))
+    found = part.marginal.totals(point[None], part.nodes, sloped=True)[0]
+    for nodes in ladder[max(min(ladder.index(part.nodes), len(ladder) - 2), 0) + 1 :]:
+        if nodes == part.nodes:
+            found = part.marginal.totals(point[None], ladder[-2], sloped=True)[0]
+        finer = part.marginal.totals(point[None], nodes, sloped=True)[0]
+        shift = _most((finer - found)[1:] @ basis, basis)
+        if shift < _STABLE_SHIFT and not abs(finer[0] - found[0]) > enough:
+            break
+        part.use(nodes)
+        found = finer
+    return shift
+
+
+def refine_at(likelihood: RowLikelihood, point: Array, basis: Array | None = None) -> bool:
+    """Whether more nodes were needed. Without a basis, only the value is looked at."""
+    basis = np.zeros((len(point), 0)) if basis is None else basis
+    before = [part.nodes for part in _marginals(likelihood)]
+    for part in _marginals(likelihood):
+        if not part.chosen and part.nodes > 1:
+            _refine(part, point, basis)
+    return before != [part.nodes for part in _marginals(likelihood)]
+
+
+def with_enough_nodes(
+    likelihood: RowLikelihood, solution: Solution, again: Callable[[Solution], Solution]
+) -> Solution:
+    """Solve `again` while more nodes are needed, and then judge the integrals."""
+    while refine_at(likelihood, solution.point, solution.basis):
+        solution = again(solution)
+    free = tuple(np.flatnonzero(np.isnan(likelihood.layout.fixed)).tolist())
+    for part in _marginals(likelihood):
+        if not part.chosen and not part.is_exact and solution.trustworthy_value:
+            fault, note = _judged(part, solution)
+            findings = [Finding(APPROXIMATE, free, message=fault)] * bool(fault)
+            notes = (*solution.notes, *[note] * bool(note))
+            solution = replace(solution, findings=(*findings, *solution.findings), notes=notes)
+    return solution
+
+
+def _judged(part: MarginalLikelihood, solution: Solution) -> tuple[str, str]:
+    """What is wrong with an integral, or else what is worth a note."""
+    point, basis = solution.point, solution.basis[:, solution.basis.any(axis=0)]
+    if count := count_second_modes(part.marginal, point):
+        return _SECOND_MODE.format(count=count, groups=part.n_groups), ""
+    if part.nodes > 1:
+        shift = _refine(part, point, basis) if part.nodes == _ladder(part)[-1] else 0
+        return _UNRESOLVED.format(nodes=part.nodes, shift=shift) * (shift > _UNRESOLVED_SHIFT), ""
+    if (shift := _most(laplace_shift(part.marginal, point, basis), basis)) > _LAPLACE_SHIFT:
+        return _LAPLACE.format(shift=shift), ""
+    note = f"The error of Laplace's approximation moves an estimate by about {shift:.1g} errors."
+    return "", note * (shift > _WORTH_SAYING)
