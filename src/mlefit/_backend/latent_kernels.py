@@ -211,7 +211,6 @@ class _XlaKernel:
     def __init__(self, function: RowFunction) -> None:
         self.function, (count,) = function, function.columns[-1].shape
         self.pairs = np.array(np.tril_indices(count))
-        self.length = int(np.clip(_NUMBERS_IN_XLA // count**2, 1, 1024))
         self._jacobian = jax.jacfwd if count + function.size <= _MOST_FORWARD else jax.jacrev
 
     def on(self, columns: Columns, count: int) -> Callable[[Array, Array], Bound]:
@@ -243,14 +242,15 @@ class _XlaBound:
         return type(self)(self.kernel, self.columns, self.points[points], self.fixed)
 
     def _run(self, name: str, *arrays: Array) -> Array:
-        kernel, (count, _, rows) = self.kernel, arrays[0].shape
+        kernel, (count, latent, rows) = self.kernel, arrays[0].shape
+        length = int(np.clip(_NUMBERS_IN_XLA // latent**2, 1, 1024 if rows > 1 else 1))
         axes = 0, 0, None, *[0] * len(arrays)
         run = kernel.function.compiled(
             ("latent", name), lambda: jit(jax.vmap(getattr(kernel, name), axes))
         )
         points, found = np.broadcast_to(self.points, (count, self.points.shape[1])), []
-        for start in range(0, count * rows, kernel.length):
-            flat = padded(np.arange(start, min(start + kernel.length, count * rows)), kernel.length)
+        for start in range(0, count * rows, length):
+            flat = padded(np.arange(start, min(start + length, count * rows)), length)
             point, row = np.divmod(flat, rows)
             values, *rest = (array[point, :, row] for array in arrays)
             found.append(

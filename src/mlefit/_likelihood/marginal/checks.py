@@ -56,7 +56,7 @@ def _second_modes(integral: Integral, bounds: Sequence[Bound], modes: Modes) -> 
     errors = np.sqrt(modes.factorization.inverse()[:, : integral.size])
     spread = np.where(integral.joint.standard, 1, np.sqrt(np.mean(modes.values**2 + errors**2)))
     for start in _OTHER_STARTS:
-        other = integral.modes(bounds, spread * (start or 2 * rng.normal(size=errors.shape)))
+        other = integral.modes(bounds, spread[None] * (start or 2 * rng.normal(size=errors.shape)))
         gaps = np.maximum.reduceat(np.abs(other.values - modes.values) / errors, integral.starts, 1)
         level = integral.by_group((other.expansion.gradient * errors) ** 2) < _NEGLIGIBLE**2
         high = other.expansion.heights > modes.expansion.heights + np.log(_NEGLIGIBLE)
