@@ -203,7 +203,8 @@ def test_many_groups_in_several_stretches():
     fit = ml.fit(ml.regression(normal, mu="(1 | g)"), {"y": y.ravel(), "g": groups})
     within, between = y.var(axis=1, ddof=1).mean(), y.mean(axis=1).var()
     wanted = {"mu": [y.mean()], "sigma": within**0.5, "mu_g_sd": (between - within / 4) ** 0.5}
-    assert_right(fit, wanted, {"mu": [(between / 10_000) ** 0.5]})
+    assert fit.ok and np.hstack([*fit.estimates.values()]) == pytest.approx(np.hstack([*wanted.values()]))
+    assert fit.standard_errors["mu"] == pytest.approx([(between / 10_000) ** 0.5], rel=1e-5)
 
 
 def problems(model, data, **options):
@@ -218,9 +219,9 @@ def test_the_verdict():
     assert problems(plain, {"y": Y, "g": ["only"] * 60}) == [("at_bound", "mu_g_sd")]
     assert problems(plain, {"y": Y, "g": np.arange(60)}) == [("not_identified", "sigma", "mu_g_sd")]
     x = np.tile([-1, -1, 0, 0, 1, 1], 10)
-    tied = {"y": groups * (2 + x) + noise * np.tile([1, -1], 30)[0] * 0 + np.tile([1, -1], 30), "g": groups, "x": x}
+    tied = {"y": groups * (2 + x) + np.tile([1, -1], 30), "g": groups, "x": x}
     found = problems(ml.regression(normal, mu="x + (x | g)"), tied)
-    assert found == [("at_bound", "mu_g_correlation[0,1]", "mu_g_correlation[1,0]")]
+    assert found == [("at_bound", "mu_g_correlation[Intercept,x]", "mu_g_correlation[x,Intercept]")]
 
 
 def test_a_second_mode_is_reported():

@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import jax
 import jax.numpy as jnp
 import matplotlib
 import numpy as np
@@ -43,7 +44,7 @@ def test_modes_and_their_spread(fit):
     np.testing.assert_allclose(fit.latent.standard_errors["mu_g"], (SHARE * WITHIN / 5) ** 0.5, 1e-6)
     standard = ml.fit(by_hand, DATA).latent.estimates["u"]
     np.testing.assert_allclose(standard * BETWEEN**0.5, SHARE * (MEANS - Y.mean()), atol=1e-6)
-    assert fit.latent.to_frame()["level"][7] == "$07" and "mu_g[$07]" in str(fit.latent)
+    assert fit.latent.to_frame()["level"].iloc[7] == "$07" and "mu_g[$07]" in str(fit.latent)
     (ax,) = fit.plot().axes
     assert ax.get_yticklabels()[0].get_text() == rf"\${MEANS.argmin():02}"
 
@@ -85,7 +86,7 @@ def test_robust_errors_and_the_bootstrap_go_by_group(fit):
 @pytest.mark.parametrize("model", [MIXED, by_hand], ids=["formula", "bare density"])
 def test_simulation_and_residuals(model):
     fit = ml.fit(model, DATA)
-    drawn = fit.simulate(100)["y"].reshape(100, 30, 5)
+    drawn = fit.simulate(40)["y"].reshape(40, 30, 5)
     assert drawn.var(axis=2, ddof=1).mean() == pytest.approx(WITHIN, rel=0.04)
     assert drawn.mean(axis=2).var(axis=0, ddof=1).mean() == pytest.approx(MEANS.var(), rel=0.08)
     squares = np.mean([fit.residuals(seed=seed) ** 2 for seed in range(20)])
@@ -98,6 +99,7 @@ def test_a_chain_is_simulated_from_its_own_density():
 
     declare = ml.model(step=ml.positive(), h=ml.latent(150, log_density=walk))
     model = declare(lambda y, t, h: normal(y, h[t], 0.5))
+    model = model.replace(sampler=lambda key, t, h: h[t] + 0.5 * jax.random.normal(key))
     fit = ml.fit(model, {"y": Y.cumsum(), "t": np.arange(150)}, fixed={"step": 2})
     steps = np.diff(fit.simulate(30)["y"])
     assert steps.var() == pytest.approx(4.5, rel=0.06)
@@ -112,7 +114,7 @@ def test_prediction_for_known_and_unseen_groups(fit):
     errors = np.sqrt([slopes @ fit.covariance @ slopes + SHARE * WITHIN / 5, MEANS.var() / 30])
     np.testing.assert_allclose(found.estimates["mu"], [mean(point), Y.mean()], rtol=1e-6)
     np.testing.assert_allclose(found.standard_errors["mu"], errors, rtol=1e-4)
-    np.testing.assert_allclose(found.high["mu"], [mean(point), Y.mean()] + 1.96 * errors, rtol=2e-3)
+    np.testing.assert_allclose(found.high["mu"], [mean(point), Y.mean()] + 1.96 * errors, rtol=1e-4)
     own = ml.fit(by_hand, DATA).predict({"g": ["$03", "new"]}, lambda mu, sd, u, g: mu + sd * u[g])
     np.testing.assert_allclose(own.standard_errors["prediction"], errors, rtol=1e-4)
 

@@ -70,7 +70,7 @@ class RowFunction:
         values_only: bool = False,
     ) -> "RowFunction":
         """The function, with all that was made for it before."""
-        key = frozen, values_only, *(piece.key() for piece in pieces)
+        key = frozen, values_only, *columns[-1:], *(piece.key() for piece in pieces)
         return remembered(key, lambda: cls(frozen, pieces, columns, joint, values_only))
 
     @cached_property

@@ -20,6 +20,7 @@ Results = Callable[[Array, Array], Array]  # of points, and latent values as (va
 
 _NODES, _SOBOL_POINTS = (81, 31, 15), 4096  # for one, two and three values; and for more
 _STEP, _UNSEEN = 1e-3, 1e-9  # standard errors
+_ENOUGH_ALONE = 0.1  # of a prediction's error, for the latent values to carry it all
 _ROWS = 8192
 
 
@@ -105,8 +106,8 @@ class _Near:
             change = results(point, self.modes + step) - results(point, self.modes - step)
             pulls[k] = change / np.where(step[k] > 0, 2 * step[k], np.inf)
         self.leans = np.einsum("abr,br->ar", covariances, pulls)
-        own = np.sqrt(np.abs(np.einsum("ar,ar->r", self.leans, pulls)))
-        self.errors = np.hypot(row_lengths(self.slopes), own)
+        self.own = np.sqrt(np.abs(np.einsum("ar,ar->r", self.leans, pulls)))
+        self.errors = np.hypot(row_lengths(self.slopes), self.own)
 
     def at(self, point: Array) -> Array:
         return self.results(point[None], self.known(point))
@@ -127,7 +128,10 @@ class _Near:
     def moved(self, distances: Array) -> Array:
         point, root = self.delta.point, self.delta.root
         shares = np.nan_to_num(distances / self.errors, posinf=0, neginf=0)
-        values = self.modes + self.leans * shares
+        # A predictor is linear in the latent values, but not in those and their scale together.
+        alone = self.own > _ENOUGH_ALONE * self.errors
+        values = self.modes + self.leans * shares * np.where(alone, self.errors / self.own, 1) ** 2
+        shares = shares * ~alone
         for move, slopes in zip(_STEP * root.T, self.slopes.T):
             follows = (self.known(point + move) - self.known(point - move)) / (2 * _STEP)
             values = values + follows * slopes * shares
