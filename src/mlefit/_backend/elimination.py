@@ -149,18 +149,21 @@ class Factorization:
         try:
             self.roots = np.linalg.cholesky(matrices)
         except np.linalg.LinAlgError:
-            self.roots = np.array([self._root(k, own) for k, own in enumerate(matrices)])
+            self.roots = self._shifted_roots(matrices)
         self.log_det += 2 * np.log(self.roots.diagonal(axis1=1, axis2=2)).sum(axis=1)
-        self._inverted = np.linalg.inv(self.roots) if len(dense) <= _SMALL else None
+        small = len(dense) <= _SMALL and np.isfinite(self.log_det).all()
+        self._inverted = np.linalg.inv(self.roots) if small else None
 
-    def _root(self, point: int, matrix: Array) -> Array:
-        matrix, shift = np.nan_to_num(matrix, posinf=0, neginf=0), 0.0
-        while True:
-            shifted = matrix + np.diag(shift * (np.abs(matrix.diagonal()) + shift))
-            root, failed = scipy.linalg.lapack.dpotrf(shifted, lower=True, overwrite_a=True)
-            if not failed or shift > 1e100:
-                return np.eye(len(root)) if failed else root
-            self.definite[point, self.pattern.dense], shift = False, max(10 * shift, 1e-3, shift**2)
+    def _shifted_roots(self, matrices: Array) -> Array:
+        """Their roots, after a shift of the diagonal where that is needed."""
+        scale = np.sqrt(np.abs(matrices.diagonal(axis1=1, axis2=2)))[:, None] + 1e-150
+        scaled = np.nan_to_num(matrices / scale / scale.mT, posinf=0, neginf=0).clip(-1e6, 1e6)
+        lowest = np.linalg.eigvalsh(scaled)[:, 0]
+        improper = np.flatnonzero(~(lowest > _LEAST_PIVOT) | ~np.isfinite(matrices.sum(axis=(1, 2))))
+        self.definite[improper[:, None], self.pattern.dense] = False
+        shifts = 2 * np.abs(lowest[improper, None, None]) + 1e-6
+        scaled[improper] += shifts * np.eye(scaled.shape[1])
+        return np.linalg.cholesky(scaled) * np.nan_to_num(scale.mT, nan=1.0)
 
     def _under_root(self, vectors: Array, transposed: bool) -> Array:
         if self._inverted is not None:

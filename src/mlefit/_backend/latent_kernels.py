@@ -18,6 +18,7 @@ from mlefit._backend.blocks import Block
 from mlefit._backend.function import Columns, RowFunction, padded, typed
 from mlefit._backend.passes import Runner, variables_at
 from mlefit._backend.program import program
+from mlefit._backend.substitution import by_substitution
 from mlefit._base import Array, jit
 from mlefit._trace.derivatives import Differentiator
 from mlefit._trace.graph import FREE, ZERO, Node, Unsupported, dependents, frontier, substitute
@@ -26,7 +27,6 @@ from mlefit._trace.split import datum
 Finish = Callable[[Array, float], Array]
 
 _MOST_IN_A_GRAPH = 8  # latent values
-_MOST_FORWARD = 24  # directions. Forward mode is spared the NaNs of a `where`'s unused branch
 _NUMBERS_IN_XLA = 2**18
 
 
@@ -211,7 +211,8 @@ class _XlaKernel:
     def __init__(self, function: RowFunction) -> None:
         self.function, (count,) = function, function.columns[-1].shape
         self.pairs = np.array(np.tril_indices(count))
-        self._jacobian = jax.jacfwd if count + function.size <= _MOST_FORWARD else jax.jacrev
+        # Forward mode is spared the NaNs of a `where`'s unused branch.
+        self._jacobian = jax.jacfwd if count <= _MOST_IN_A_GRAPH else jax.jacrev
 
     def on(self, columns: Columns, count: int) -> Callable[[Array, Array], Bound]:
         own = [typed(columns[c.name], c.dtype) for c in self.function.columns[:-1]]
@@ -246,7 +247,7 @@ class _XlaBound:
         length = int(np.clip(_NUMBERS_IN_XLA // latent**2, 1, 1024 if rows > 1 else 1))
         axes = 0, 0, None, *[0] * len(arrays)
         run = kernel.function.compiled(
-            ("latent", name), lambda: jit(jax.vmap(getattr(kernel, name), axes))
+            ("latent", name), lambda: jit(jax.vmap(by_substitution(getattr(kernel, name)), axes))
         )
         points, found = np.broadcast_to(self.points, (count, self.points.shape[1])), []
         for start in range(0, count * rows, length):

@@ -68,6 +68,9 @@ class Likelihood(Landscape, Protocol):
     def has_one_maximum(self, point: Array) -> bool:
         """Whether the density's form rules out a maximum other than the one at this point."""
 
+    def telling_starts(self, point: Array) -> Array | None:
+        """If its form confines any other maximum to a few coordinates, starts far out in those."""
+
     def score_spread(self, point: Array, basis: Array) -> Array:
         """The scores' sum of squares along a maximum's basis: the identity, if the model fits."""
 

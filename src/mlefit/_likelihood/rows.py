@@ -262,6 +262,9 @@ class RowLikelihood:
         )
         return found and self.terms.are_concave(point, self.layout)
 
+    def telling_starts(self, point: Array) -> Array | None:
+        return None
+
     def extreme_sets(self) -> Array:
         """The data sets that hold the least or the greatest of something that the kernel reads."""
         columns = shape.kernel_data(self.function, self.table.columns)

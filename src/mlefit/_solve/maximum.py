@@ -77,7 +77,8 @@ def _survey(
     alone = found.leader if len(carried) < 2 else None
     if search and not (alone and rows.has_one_maximum(alone.points[0])):
         found.climb(carried)
-        found.run(start)
+        if not found.is_confirmed():
+            found.run(start)
     return found, start
 
 

@@ -125,6 +125,15 @@ class Search:
             going = going[(more.iterations >= done) & (more.value + reach > self.best)]
         return peaks
 
+    def is_confirmed(self) -> bool:
+        """Whether the likelihood knows where other maxima could be, and all starts there agree."""
+        if not self.heights or self.heights[0] == -np.inf:
+            return False
+        if (starts := self.likelihood.telling_starts(self.ends[0].points[0])) is None:
+            return False
+        self.climb(starts)
+        return self.is_unanimous()
+
     def run(self, first: Array | None) -> None:
         """Go on from the climbs so far, of which one began at `first`."""
         likelihood, size = self.likelihood, self.likelihood.size

@@ -25,8 +25,8 @@ _STEP_ALONG, _TOLERATED, _MOST_TRIES = 1e-3, 30.0, 4
 class Marginal:
     """It starts each search for the modes from those of the nearest point that it remembers."""
 
-    def __init__(self, joint: Joint, layout: Layout) -> None:
-        self.joint, self.layout = joint, layout
+    def __init__(self, joint: Joint, layout: Layout, rough: bool) -> None:
+        self.joint, self.layout, self.rough = joint, layout, rough
         self.integrals = [Integral(own) for own in joint.stretches(_STRETCH)]
         ends = np.cumsum([own.size for own in self.integrals])
         self.spans = [slice(end - own.size, end) for end, own in zip(ends, self.integrals)]
@@ -60,7 +60,7 @@ class Marginal:
             step = max(1, NUMBERS // max(integral.n_rows, integral.pattern.length // 4))
             for at in (slice(k, k + step) for k in range(0, len(points), step)):
                 bounds = integral.bind(points[at], self.layout.fixed)
-                modes = integral.modes(bounds, starts[at, self.spans[index]])
+                modes = integral.modes(bounds, starts[at, self.spans[index]], self.rough)
                 starts[at, self.spans[index]] = np.where(modes.found[:, None], modes.values, 0)
                 results.append(job(integral, bounds, modes))
             return results

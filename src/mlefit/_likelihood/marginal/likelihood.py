@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -26,8 +26,9 @@ from mlefit._likelihood.terms import Terms
 from mlefit._trace.places import OUTSIDE
 
 _SKETCH = 64  # rows
-_SAMPLED_LEVELS, _SKETCHED_LEVELS = 48, 8  # at least
+_SAMPLED_LEVELS, _SKETCHED_LEVELS = 48, 6  # at least
 _GROUPS_PER_PARAMETER = 10  # without which their scores say little
+_TELLING_STARTS, _FAR_IN_LOGS, _VANISHED = 6, 1.8, -8.0
 _INNER_NOISE = 1e-10  # that the modes' last digits leave in the value, for each latent value
 
 
@@ -40,6 +41,7 @@ class MarginalLikelihood(RowLikelihood):
     priors: Sequence[Prior] = ()
     nodes = 1
     chosen = False  # whether the user gave that number
+    rough = False  # whether values serve only to rank starts
 
     @property
     def reading(self) -> Reading:
@@ -104,7 +106,7 @@ class MarginalLikelihood(RowLikelihood):
 
     @cached_property
     def marginal(self) -> Marginal:
-        return Marginal(self.joint, self.layout)
+        return Marginal(self.joint, self.layout, self.rough)
 
     @property
     def n_groups(self) -> int:
@@ -228,17 +230,38 @@ class MarginalLikelihood(RowLikelihood):
         return np.sort(data.rows[ranks <= np.partition(ranks, size)[size]])
 
     def sketch(self) -> RowLikelihood:
-        if self.n_rows >= 4 * _SKETCH:
-            rows = self._some_levels(_SKETCH, _SKETCHED_LEVELS, np.random.default_rng(0))
-            if len(rows) < self.n_rows / 2:
-                return self._sample(self.table.take(rows))
-        return self
+        rng = np.random.default_rng(0)
+        rows = self._some_levels(min(_SKETCH, self.n_rows - 1), _SKETCHED_LEVELS, rng)
+        sketch = cast(MarginalLikelihood, self._sample(self.table.take(rows)))
+        sketch.nodes, sketch.rough = 1, True
+        return sketch
 
     def variant(self, change: Any) -> None:
         return None
 
     def has_one_maximum(self, point: Array, concave: bool = False) -> bool:
         return False
+
+    def telling_starts(self, point: Array) -> Array | None:
+        """If the rows have one maximum without their latent values, only those's scales add more."""
+        plain, layout = self.given(np.zeros(self.reading.size)), self.layout
+        scales = plain.gradients(point[None])[1][0] == 0
+        if self.priors or self.terms or not layout.logarithmic[scales].all():
+            return None
+        entries = [k for own in np.flatnonzero(scales) for k in layout.entries_of(own, point)]
+        held = layout.fixed.copy()
+        for at in layout.entries.slices.values():  # a correlation matrix is held whole
+            if any(at.start <= k < at.stop for k in entries):
+                held[at] = layout.natural(point)[at]
+        rest = plain.with_layout(replace(layout, fixed=held))
+        if rest.size != (~scales).sum() or not rest.has_one_maximum(point[~scales]):
+            return None
+        usual = np.vstack([self.suggested_starts(), point])[0]
+        usual = np.where(scales & ~np.isnan(usual), usual, point)
+        signs = np.random.default_rng(0).choice([-1, 1], (_TELLING_STARTS, self.size))
+        signs[:2], signs[3::2] = [[-1], [1]], -signs[2::2]
+        starts = np.unique(usual + _FAR_IN_LOGS * signs * scales, axis=0)
+        return starts if (usual[scales] > _VANISHED).all() else None
 
     def extreme_sets(self) -> Array:
         return np.zeros(0, dtype=int)

@@ -11,13 +11,14 @@ from mlefit._backend.latent_kernels import Bound
 from mlefit._base import Array
 from mlefit._likelihood.marginal.joint import Factor, Joint
 
-_MOST_STEPS = 80
-_ARRIVED, _NEAR = 1e-20, 1e-7  # squared lengths of a step, in conditional standard deviations
+_MOST_STEPS, _ROUGH_STEPS = 80, 4
+# Squared lengths of a step, in conditional standard deviations.
+_ARRIVED, _NEAR, _ROUGHLY, _FAR = 1e-20, 1e-7, 1e-2, 100.0
 _SHORTEST = 1e-30  # share of a step
 
 
 class Expansion(NamedTuple):
-    """The joint log-density by group, its gradient, and minus its Hessian as a pattern's entries."""
+    """The joint log-density by group, its gradient, and minus its Hessian, as entries."""
 
     heights: Array
     gradient: Array
@@ -98,30 +99,45 @@ class Surface:
         bowl[:, : self.size] += self.joint.standard  # type: ignore[index]
         return Expansion(heights, gradient, bowl)  # type: ignore[arg-type]
 
-    def modes(self, bounds: Sequence[Bound], start: Array) -> Modes:
-        """Each group has a step length of its own, and each point leaves once all have arrived."""
+    def _nearer(self, bounds: Sequence[Bound], start: Array, here: Expansion) -> Array:
+        """In each group, the start or else zero, if that is higher."""
+        heights = sum(
+            self.totals(k, weighted(own, bound.height(0 * start.take(own.reads, 1)))[:, 0])
+            for k, (own, bound) in enumerate(zip(self.joint.factors, bounds))
+        )
+        return start * self.spread(here.heights >= heights)
+
+    def modes(self, bounds: Sequence[Bound], start: Array, rough: bool = False) -> Modes:
+        """Each group has a step length of its own, and each point leaves once all have arrived.
+
+        A `rough` search takes few steps, and makes do with where they end.
+        """
         count, active, own = len(start), np.arange(len(start)), bounds
+        most, close = (_ROUGH_STEPS, _ROUGHLY) if rough else (_MOST_STEPS, _ARRIVED)
         ends, found = start.copy(), np.zeros(count, dtype=bool)
         base, step, at, factorization = np.zeros_like(start), start, start, None
         height, before = np.full((count, self.count), -np.inf), np.full((count, self.count), np.inf)
         length = np.ones_like(height)
-        for iteration in range(_MOST_STEPS + 1):
+        for iteration in range(most + 1):
             here = self.expand(own, at)
             if factorization is None or not self.quadratic:
                 factorization = Factorization(self.pattern, here.bowl)
             newton = factorization.solve(here.gradient)
             decrement, gain = self.by_group(newton * here.gradient), here.heights - height
+            if not iteration and not self.quadratic and not decrement.max() < _FAR and start.any():
+                if not np.array_equal(nearer := self._nearer(own, start, here), start):
+                    return self.modes(bounds, nearer, rough)
             taken = np.isfinite(here.heights + decrement) & ((gain > 0) | (before < _NEAR))
-            settled = taken & ((decrement < _ARRIVED) | (decrement > before / 4) & (before < _NEAR))
+            settled = taken & ((decrement < close) | (decrement > before / 4) & (before < _NEAR))
             if not factorization.definite.all():
                 proper = self.by_group(1 - factorization.definite) == 0
                 # A point that is level by symmetry may be a saddle.
                 newton += self.spread(~proper & (decrement < _NEAR)) * self._nudge()
                 settled, decrement = settled & proper, np.where(proper, decrement, np.inf)
             arrived = settled.all(axis=1)
-            done = arrived | (length.min(axis=1) < _SHORTEST) | (iteration == _MOST_STEPS)
+            done = arrived | (length.min(axis=1) < _SHORTEST) | (iteration == most)
             if done.any():
-                ends[active[done]], found[active[done]] = at[done], arrived[done]
+                ends[active[done]], found[active[done]] = at[done], (arrived | rough)[done]
                 if done.all():
                     break
             # On an exponential slope Newton's steps are all of one length, so lengthen them.
