@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit, ndtr
 
 import mlefit as ml
-from mlefit.distributions import lognormal, normal, poisson
+from mlefit.distributions import bernoulli, lognormal, normal, poisson
 
 
 @ml.model(a=ml.real(), b=ml.real(), sigma=ml.positive())
@@ -79,6 +79,24 @@ def few_clusters(model, count, treated, rows, random):
     }
 
 
+def random_effects(family, count, rows, random):
+    """Half of the groups are treated. Their own levels have a standard deviation of 1."""
+    group, x = np.arange(count).repeat(rows), random.normal(size=count * rows)
+    eta = -0.25 + 0.5 * (group % 2) + 0.3 * x + random.normal(size=count)[group]
+    name, draw = {
+        normal: ("mu", random.normal),
+        bernoulli: ("p", lambda eta: random.logistic(size=len(eta)) < eta),
+        poisson: ("mu", lambda eta: random.poisson(np.exp(eta))),
+    }[family]
+    model = ml.regression(family, **{name: "treated + x + (1 | group)"})
+    fit = ml.fit(model, {"y": draw(eta), "treated": group % 2, "x": x, "group": group})
+    return {
+        "intercept": covers(fit.derive(lambda p: p[name][0]), -0.25),
+        "treatment": covers(fit.derive(lambda p: p[name][1]), 0.5),
+        "covariate": covers(fit.derive(lambda p: p[name][2]), 0.3),
+    }
+
+
 CASES = {
     "linear, 3 treated of 40": partial(few_clusters, linear, 40, 3, 20),
     "logit, 3 treated of 40": partial(few_clusters, logit, 40, 3, 20),
@@ -87,17 +105,23 @@ CASES = {
     "Poisson, 100 clusters": shared_rates,
     "unequal variances": unequal_variances,
     "lognormal": skewed,
+    "mixed, normal": partial(random_effects, normal, 60, 6),
+    "mixed, binary": partial(random_effects, bernoulli, 60, 6),
+    "mixed, counts": partial(random_effects, poisson, 60, 6),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--sets", type=int, default=1000, help="data sets for each case")
-sets = parser.parse_args().sets
-if sets < 1:
+parser.add_argument("--only", default="", help="cases whose names start with this")
+arguments = parser.parse_args()
+if (sets := arguments.sets) < 1:
     parser.error(f"--sets must be at least 1; got {sets}")
 
 print(f"Coverage of 95% intervals over {sets:,} data sets each")
 print(f"{'Case':26}{'Quantity':10}{'Coverage':>10}{'1.96 errors':>13}")
 for case, simulate in CASES.items():
+    if not case.startswith(arguments.only):
+        continue
     random = np.random.default_rng(0)
     with warnings.catch_warnings(action="ignore", category=ml.FitWarning):
         results = [simulate(random) for _ in range(sets)]

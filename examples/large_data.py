@@ -1,6 +1,6 @@
-"""Time and memory of logistic regressions that are large, wide, or larger than a memory cap.
+"""Time and memory of fits that are large, wide, latent, or larger than a memory cap.
 
-    python examples/large_data.py [rows] [wide] [streamed] [--scale 0.01]
+    python examples/large_data.py [rows] [wide] [latent] [streamed] [--scale 0.01]
 
 Each measurement runs in a process of its own. Memory is the peak resident size, on Linux or macOS.
 "streamed" writes Parquet files to a temporary folder, and needs the dask extra.
@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import jax.numpy as jnp
 import numpy as np
+from scipy.signal import lfilter
 
 import mlefit as ml
 
@@ -43,8 +44,12 @@ def measure(data, repeats):
         beta, errors = fit.estimates["beta"], fit.standard_errors["beta"]
         assert fit.ok and np.abs((beta - len(beta) ** -0.5) / errors).max() < 6
         del fit
+    return times[0], min(times), peak_bytes()
+
+
+def peak_bytes():
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return times[0], min(times), peak * (1 if sys.platform == "darwin" else 1024)
+    return peak * (1 if sys.platform == "darwin" else 1024)
 
 
 def in_memory(rows, width, repeats):
@@ -54,6 +59,37 @@ def in_memory(rows, width, repeats):
         f"{rows:,} x {width:,}: first {first:.1f} s, best {best:.2f} s, "
         f"data {size / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB"
     )
+
+
+def in_groups(rows):
+    rng = np.random.default_rng(0)
+    group, x = rng.integers(rows // 10, size=rows), rng.normal(size=rows)
+    y = rng.logistic(size=rows) < x + rng.normal(size=rows // 10)[group]
+    model = ml.regression(ml.distributions.bernoulli, p="x + (1 | group)")
+    report(
+        f"{rows:,} binary rows in {rows // 10:,} groups", model, {"y": y, "x": x, "group": group}
+    )
+
+
+def in_a_chain(states):
+    normal, rng = ml.distributions.normal, np.random.default_rng(0)
+
+    def autoregression(h, phi, sigma):
+        first = normal(h[0], 0, sigma / jnp.sqrt(1 - phi**2))
+        return first + normal(h[1:], phi * h[:-1], sigma).sum()
+
+    scales = {"scale": ml.positive(), "phi": ml.interval(-1, 1), "sigma": ml.positive()}
+    model = ml.model(**scales, h=ml.latent(states, log_density=autoregression))(
+        lambda y, day, scale, h: normal(y, 0, scale * jnp.exp(h[day] / 2))
+    )
+    y = rng.normal(0, np.exp(lfilter([0.2], [1, -0.95], rng.normal(size=states)) / 2))
+    report(f"Stochastic volatility, {states:,} states", model, {"y": y, "day": np.arange(states)})
+
+
+def report(title, model, data):
+    start = time.perf_counter()
+    assert ml.fit(model, data).ok
+    print(f"{title}: first {time.perf_counter() - start:.1f} s, peak {peak_bytes() / 1e9:.2f} GB")
 
 
 def write_files(folder, count):
@@ -85,7 +121,7 @@ def alone(function, *arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["rows", "wide", "streamed"])
+    parser.add_argument("parts", nargs="*", default=["rows", "wide", "latent", "streamed"])
     parser.add_argument("--scale", type=float, default=1.0, help="shrink the data by this factor")
     options = parser.parse_args()
     if "rows" in options.parts:
@@ -93,6 +129,9 @@ if __name__ == "__main__":
             alone(in_memory, int(rows * options.scale), WIDTH, 4)
     if "wide" in options.parts:
         alone(in_memory, int(20_000 * options.scale), int(1000 * options.scale), 1)
+    for size in (1e5, 1e6) if "latent" in options.parts else ():
+        alone(in_groups, int(size * options.scale))
+        alone(in_a_chain, int(size / 10 * options.scale))
     if "streamed" in options.parts:
         with tempfile.TemporaryDirectory() as folder:
             files = max(1, int(90 * options.scale))

@@ -41,7 +41,9 @@ def exact(mu, sigma, sd):
 def test_modes_and_their_spread(fit):
     assert (fit.n_parameters, fit.aic) == pytest.approx((3, 6 - 2 * fit.loglik))
     np.testing.assert_allclose(fit.latent.estimates["mu_g"], SHARE * (MEANS - Y.mean()), atol=1e-6)
-    np.testing.assert_allclose(fit.latent.standard_errors["mu_g"], (SHARE * WITHIN / 5) ** 0.5, 1e-6)
+    np.testing.assert_allclose(
+        fit.latent.standard_errors["mu_g"], (SHARE * WITHIN / 5) ** 0.5, 1e-6
+    )
     standard = ml.fit(by_hand, DATA).latent.estimates["u"]
     np.testing.assert_allclose(standard * BETWEEN**0.5, SHARE * (MEANS - Y.mean()), atol=1e-6)
     assert fit.latent.to_frame()["level"].iloc[7] == "$07" and "mu_g[$07]" in str(fit.latent)
@@ -73,7 +75,11 @@ def test_a_spread_is_tested_on_its_bound():
 
 def test_robust_errors_and_the_bootstrap_go_by_group(fit):
     robust = fit.with_covariance("sandwich")
-    np.testing.assert_allclose(robust.confint()["mu"], np.reshape(stats.ttest_1samp(MEANS, 0).confidence_interval(), (2, 1)), 1e-4)
+    np.testing.assert_allclose(
+        robust.confint()["mu"],
+        np.reshape(stats.ttest_1samp(MEANS, 0).confidence_interval(), (2, 1)),
+        1e-4,
+    )
     pairs = ml.fit(MIXED, DATA, cluster=GROUPS // 2).standard_errors["mu"]
     assert pairs == pytest.approx(stats.sem(MEANS.reshape(15, 2).mean(axis=1)))
     for kind in (None, "parametric"):

@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {
     "maxima.py": ["--count", "1", "frequency", "three_parameter_weibull"],
     "benchmark.py": ["formula", "many_fits", "small", "--scale", "0.003"],
-    "interval_coverage.py": ["--sets", "10"],
+    "interval_coverage.py": ["--sets", "5"],
     "false_alarms.py": ["gamma", "logit", "--fits", "5"],
     "large_data.py": ["wide", "--scale", "0.01"],
 }

@@ -161,6 +161,15 @@ def test_a_composed_fit_in_format_2_opens():
     assert (fit.penalty, fit.n_parameters) == pytest.approx((-((mean - 100) ** 2) / 200, 0.75))
 
 
+def test_a_fit_with_latent_values_in_format_2_opens():
+    """The trees in four plots, with both spreads fixed at 10. Never to be written again."""
+    fit = ml.Fit.from_dict(json.loads((STORED / "format_2_latent.json").read_text()))
+    means = TREES.reshape(4, 3).mean(axis=1)
+    np.testing.assert_allclose(fit.latent.estimates["mu_plot"], 0.75 * (means - TREES.mean()))
+    np.testing.assert_allclose(fit.latent.standard_errors["mu_plot"], 5)
+    assert "mu_plot[d]" in str(fit.latent) and "4 independent groups" in str(fit)
+
+
 def test_a_pickle_names_no_private_path():
     class PublicOnly(pickle.Unpickler):
         def find_class(self, module, name):

@@ -41,7 +41,7 @@ class Fit(Record, Displayed):
     @property
     def latent(self) -> LatentValues | None:
         """The latent values' `estimates` and `standard_errors`, if the model has any."""
-        return self._latent and LatentValues(**vars(self._latent))
+        return LatentValues(**vars(self._latent)) if self._latent else None
 
     @double_precision
     def with_covariance(

@@ -159,7 +159,9 @@ class Factorization:
         scale = np.sqrt(np.abs(matrices.diagonal(axis1=1, axis2=2)))[:, None] + 1e-150
         scaled = np.nan_to_num(matrices / scale / scale.mT, posinf=0, neginf=0).clip(-1e6, 1e6)
         lowest = np.linalg.eigvalsh(scaled)[:, 0]
-        improper = np.flatnonzero(~(lowest > _LEAST_PIVOT) | ~np.isfinite(matrices.sum(axis=(1, 2))))
+        improper = np.flatnonzero(
+            ~(lowest > _LEAST_PIVOT) | ~np.isfinite(matrices.sum(axis=(1, 2)))
+        )
         self.definite[improper[:, None], self.pattern.dense] = False
         shifts = 2 * np.abs(lowest[improper, None, None]) + 1e-6
         scaled[improper] += shifts * np.eye(scaled.shape[1])

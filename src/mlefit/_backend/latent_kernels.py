@@ -22,6 +22,7 @@ from mlefit._backend.substitution import by_substitution
 from mlefit._base import Array, jit
 from mlefit._trace.derivatives import Differentiator
 from mlefit._trace.graph import FREE, ZERO, Node, Unsupported, dependents, frontier, substitute
+from mlefit._trace.latent_predictors import through_predictors
 from mlefit._trace.split import datum
 
 Finish = Callable[[Array, float], Array]
@@ -90,6 +91,8 @@ class _Staged:
 
 class _Derivatives:
     def __init__(self, root: Node, variables: tuple[Node, ...], latent: tuple[Node, ...]) -> None:
+        moving = [variable for variable in variables if variable.reads & FREE]
+        root = through_predictors(root, latent, moving)
         self.given, self.root, differentiator = (variables, latent), root, Differentiator()
         (slopes,) = differentiator.jacobian([root], latent)
         self.first = [slopes.get(k, ZERO) for k in range(len(latent))]
@@ -97,7 +100,6 @@ class _Derivatives:
         self.pairs = [(a, b) for a, own in enumerate(bends) for b in own]
         second = [bends[a][b] for a, b in self.pairs]
         self.curvature = _Staged(*self.given, [root, *self.first, *second])
-        moving = [variable for variable in variables if variable.reads & FREE]
         self.size = len(moving)
         self.third = Differentiator().jacobian([root, *self.first, *second], [*moving, *latent])
         bent = self.third[1 + len(latent) :]

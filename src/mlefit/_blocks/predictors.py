@@ -60,7 +60,8 @@ def regression(model: Model, response: str | None = None, /, **formulas: str) ->
     Each such parameter keeps its name and becomes its labelled coefficients, on the scale that
     suits its constraint: as it is if real, the log if positive, the log-odds if in an interval,
     and the log-odds against the first entry if a simplex. A term `offset(...)` has its coefficient
-    held at 1, and one such as `(1 + x | g)` adds random effects. `response` names the response's column, if not the model's own name for it.
+    held at 1, and one such as `(1 + x | g)` adds random effects. `response` names the response's
+    column, if not the model's own name for it.
     """
     model = with_response(independent(model, "regression"), response)
     if not formulas:

@@ -49,7 +49,7 @@ class LatentRecord:
 
 def _root(scales: Sequence[Array]) -> Array:
     """The matrix that turns a group's standard normals into its effects."""
-    sd, *correlation = scales or [1.0]
+    sd, *correlation = scales or [np.ones(())]
     # A correlation that has reached one has no Cholesky factor of its own.
     shrunk = [own + 1e-12 * np.eye(len(own)) for own in correlation]
     return np.reshape(sd, (-1, 1)) * np.linalg.cholesky(*shrunk or [np.eye(np.size(sd))])

@@ -11,7 +11,7 @@ from mlefit._likelihood.marginal.checks import count_second_modes, laplace_shift
 from mlefit._likelihood.marginal.integral import MOST_IN_QUADRATURE
 from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.rows import RowLikelihood
-from mlefit._verdict.solution import APPROXIMATE, Finding, Solution
+from mlefit._verdict.solution import APPROXIMATE, NOT_IDENTIFIED, Finding, Solution
 
 # The numbers of nodes that are tried, for groups of one, two and three values.
 _LADDERS = (5, 9, 17, 33, 65, 129, 257), (3, 5, 9, 15, 25, 41, 65), (3, 5, 9, 15, 23)
@@ -20,6 +20,10 @@ _STABLE_SHIFT, _UNRESOLVED_SHIFT, _LAPLACE_SHIFT = 0.005, 0.1, 0.5  # standard e
 _STABLE_HEIGHT, _FEW_GROUPS = 3e-4, 300  # in log-likelihood, growing as the root of more groups
 _WORTH_SAYING = 0.1  # standard errors
 
+_ONE_LEVEL = (
+    "Not identified: {name!r} has only one level in these data, which cannot show how levels vary. "
+    "Drop that term."
+)
 _SECOND_MODE = (
     "Approximate: the latent values have more than one mode in {count:,} of {groups:,} groups, and "
     "an integral around one misses the others. Make the density tell them apart, as by exp(u) in "
@@ -105,12 +109,24 @@ def with_enough_nodes(
         solution = again(solution)
     free = tuple(np.flatnonzero(np.isnan(likelihood.layout.fixed)).tolist())
     for part in _marginals(likelihood):
+        solution = replace(solution, findings=(*_one_level(part, solution), *solution.findings))
         if not part.chosen and not part.is_exact and solution.trustworthy_value:
             fault, note = _judged(part, solution)
             findings = [Finding(APPROXIMATE, free, message=fault)] * bool(fault)
             notes = (*solution.notes, *[note] * bool(note))
             solution = replace(solution, findings=(*findings, *solution.findings), notes=notes)
     return solution
+
+
+def _one_level(part: MarginalLikelihood, solution: Solution) -> Iterator[Finding]:
+    """Its spread ends at zero, since the mean takes the one level's place."""
+    for name, own in part.model.latents.items():
+        codes = part.table.columns.get(own.shape[0]) if own.shape else None
+        if codes is not None and codes.ndim == 1 and not np.ptp(codes):
+            scales = [k for scale in own.scales for k in part.layout.entries.find(scale)]
+            entries = scales or [k for finding in solution.findings for k in finding.entries]
+            if free := tuple(k for k in entries if np.isnan(part.layout.fixed[k])):
+                yield Finding(NOT_IDENTIFIED, free, message=_ONE_LEVEL.format(name=name))
 
 
 def _judged(part: MarginalLikelihood, solution: Solution) -> tuple[str, str]:
@@ -123,5 +139,5 @@ def _judged(part: MarginalLikelihood, solution: Solution) -> tuple[str, str]:
         return _UNRESOLVED.format(nodes=part.nodes, shift=shift) * (shift > _UNRESOLVED_SHIFT), ""
     if (shift := _most(laplace_shift(part.marginal, point, basis), basis)) > _LAPLACE_SHIFT:
         return _LAPLACE.format(shift=shift), ""
-    note = f"The error of Laplace's approximation moves an estimate by about {shift:.1g} errors."
+    note = f"Laplace's approximation may move an estimate by {shift:.1g} standard errors."
     return "", note * (shift > _WORTH_SAYING)

@@ -37,7 +37,7 @@ def solve(
     """Maximise, with the coordinates in `given` that are not NaN as a hint."""
 
     def again(rough: Solution) -> Solution:
-        """With more nodes. What a search found beside one plain maximum may have been their fault."""
+        """With more nodes. Too few may be to blame for anything but one plain maximum."""
         if not likelihood.size:
             return nothing_to_fit(likelihood)
         if rough.findings or rough.others:

@@ -159,8 +159,8 @@ class Reader:
     def entry(self, flow: Flow, places: Places) -> Any:
         """One entry of an array."""
         if flow.equation is None and flow.reads == LATENT:
-            key = flow.name, places.key
-            return self._slot(self.reads.latent, key, (flow.name, places), self.values)
+            read = flow.name, places.key
+            return self._slot(self.reads.latent, read, (flow.name, places), self.values)
         if flow.size == 1:
             return jnp.reshape(self.value(flow), ())
         if not flow.reads:
@@ -221,10 +221,8 @@ def _positions(flow: Flow) -> Array:
 
 def _summed(flow: Flow) -> list[Array] | None:
     """For each operand of a short sum or product, its positions as (terms, results)."""
-    if flow.primitive == "reduce_sum":
-        summed, batch = [flow.equation.params["axes"]], [()]
-    else:
-        summed, batch = flow.equation.params["dimension_numbers"]
+    params = flow.equation.params
+    summed, batch = params.get("dimension_numbers") or ([params["axes"]], [()])
     if (count := math.prod(flow.operands[0].shape[axis] for axis in summed[0])) > _LONGEST_SUM:
         return None
     tables = []

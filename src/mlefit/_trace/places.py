@@ -1,4 +1,4 @@
-"""Which entry of an array each row needs, followed back through the operations that move entries."""
+"""Which entry of an array each row needs, followed back through operations that move entries."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -218,7 +218,9 @@ def predict(
         raise no_number(model, "quantile")
     tables = {name: gathered(name) for name in rule.shapes}
     estimates, errors, low, high, df = ({n: t[k] for n, t in tables.items()} for k in range(5))
-    return Prediction(estimates, errors, low, high, level, df, grouped and grouped.averaged)
+    return Prediction(
+        estimates, errors, low, high, level, df, grouped.averaged if grouped else None
+    )
 
 
 def _figures(delta: Delta, linear: Linearized, level: float) -> tuple[Array | float, ...]:

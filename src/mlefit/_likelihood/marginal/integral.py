@@ -97,7 +97,7 @@ class Integral(Surface):
         blocks[~modes.found] = unit
         root = np.zeros_like(blocks)  # Gram-Schmidt, since LAPACK is slow on so many small ones
         for k in range(len(unit)):
-            leans = np.vecdot(root, blocks[..., k, None], axis=-2)
+            leans = np.vecdot(root.mT, blocks[..., None, k, :])
             column = unit[k] - np.vecdot(root, leans[..., None, :])
             root[..., k] = column / np.sqrt(blocks[..., k, k] - np.vecdot(leans, leans))[..., None]
         return root

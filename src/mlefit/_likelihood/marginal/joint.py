@@ -41,8 +41,8 @@ class Joint:
     def of(cls, factors: Sequence[Factor], standard: Array) -> "Joint":
         """Groups that no data bear on are left out, since they integrate to one."""
         ties = [(own.reads[:-1].ravel(), own.reads[1:].ravel()) for own in factors]
-        ends, size = np.concatenate(ties, axis=1), len(standard)
-        groups = np.arange(size)
+        ends: Array = np.concatenate(ties, axis=1)
+        groups = np.arange(size := len(standard))
         if ends.size:
             graph = scipy.sparse.coo_array((np.ones(ends.shape[1], bool), ends), (size, size))
             groups = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]

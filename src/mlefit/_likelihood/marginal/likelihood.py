@@ -41,6 +41,7 @@ class MarginalLikelihood(RowLikelihood):
     priors: Sequence[Prior] = ()
     nodes = 1
     chosen = False  # whether the user gave that number
+    is_sample = False  # whose priors end where its rows do
     rough = False  # whether values serve only to rank starts
 
     @property
@@ -72,7 +73,7 @@ class MarginalLikelihood(RowLikelihood):
     def prior_factors(self, copies: int = 1) -> Iterator[Factor]:
         """The priors' terms, for so many copies of all the latent values."""
         for prior in self.priors:
-            numbers, positions = prior.reading.locate({}, prior.count)
+            numbers, positions = prior.reading.locate({}, prior.length)
             if (positions == OUTSIDE).any():
                 raise ModelError(f"The log_density of {prior.name!r} reads past the array's end.")
             inputs = prior.reading.inputs(moving=True)
@@ -102,7 +103,21 @@ class MarginalLikelihood(RowLikelihood):
         columns, count = {**table.columns, LOOKED_UP: numbers}, int(copies.max()) + 1
         reads, rows = positions + copies * self.reading.size, np.arange(self.n_rows)
         data = Factor(latent_kernel(self.function), columns, table.weights, reads, rows)
-        return Joint.of([data, *self.prior_factors(count)], np.tile(self.standard, count))
+        priors = list(self.prior_factors(count))
+        if self.is_sample and priors:
+            ends = np.array([*self.reading.firsts.values(), self.reading.size])
+            lasts = np.array([positions[positions < end].max(initial=-1) for end in ends[1:]])
+            reached = np.arange(ends[-1]) <= lasts.repeat(np.diff(ends))
+            priors = [
+                own.take(np.flatnonzero(reached[own.reads % ends[-1]].all(axis=0)))
+                for own in priors
+            ]
+        return Joint.of([data, *priors], np.tile(self.standard, count))
+
+    def _sample(self, table: Table) -> "MarginalLikelihood":
+        sample = cast(MarginalLikelihood, super()._sample(table))
+        sample.is_sample = True
+        return sample
 
     @cached_property
     def marginal(self) -> Marginal:
@@ -178,7 +193,7 @@ class MarginalLikelihood(RowLikelihood):
         return self
 
     def posterior(self, point: Array, reads: Array) -> tuple[Array, Array]:
-        """The modes of sets of latent values, given as (values, sets), and each set's covariance."""
+        """The modes of sets of latent values, given as (values, sets), and their covariances."""
         modes, places = self.modes(point), self._places_in_joint()[reads]
         pairs = np.array(np.broadcast_arrays(places[:, None], places))
         same = np.where(self.standard[reads], reads[:, None] == reads, np.nan)
@@ -218,9 +233,13 @@ class MarginalLikelihood(RowLikelihood):
     def _some_levels(self, size: int, fewest: int, rng: np.random.Generator) -> Array:
         """Whole groups if there are many, or else the rows that some levels of each kind share."""
         data, kinds = self.joint.factors[0], self.joint.groups[self.joint.factors[0].reads[:1]]
-        if self.n_groups < 2 * fewest:
-            kinds = data.reads[: 0 if self.priors else None]
         ranks = np.zeros(self.n_rows)
+        if self.n_groups < 2 * fewest:
+            kinds = data.reads
+            # What a prior ties together, as in a chain, is taken from its start.
+            for reads in kinds if self.priors else ():
+                ranks = np.maximum(ranks, reads - reads.min())
+            kinds = kinds[: 0 if self.priors else None]
         for codes in kinds:
             levels, codes = np.unique(codes, return_inverse=True)
             # The values of one level are read together, so they are ranked alike.
@@ -232,7 +251,7 @@ class MarginalLikelihood(RowLikelihood):
     def sketch(self) -> RowLikelihood:
         rng = np.random.default_rng(0)
         rows = self._some_levels(min(_SKETCH, self.n_rows - 1), _SKETCHED_LEVELS, rng)
-        sketch = cast(MarginalLikelihood, self._sample(self.table.take(rows)))
+        sketch = self._sample(self.table.take(rows))
         sketch.nodes, sketch.rough = 1, True
         return sketch
 
@@ -243,12 +262,14 @@ class MarginalLikelihood(RowLikelihood):
         return False
 
     def telling_starts(self, point: Array) -> Array | None:
-        """If the rows have one maximum without their latent values, only those's scales add more."""
+        """If the rows have one maximum without latent values, only the scales can add more."""
         plain, layout = self.given(np.zeros(self.reading.size)), self.layout
         scales = plain.gradients(point[None])[1][0] == 0
         if self.priors or self.terms or not layout.logarithmic[scales].all():
             return None
-        entries = [k for own in np.flatnonzero(scales) for k in layout.entries_of(own, point)]
+        entries = [
+            k for own in np.flatnonzero(scales).tolist() for k in layout.entries_of(own, point)
+        ]
         held = layout.fixed.copy()
         for at in layout.entries.slices.values():  # a correlation matrix is held whole
             if any(at.start <= k < at.stop for k in entries):

@@ -88,7 +88,7 @@ class Surface:
 
     def expand(self, bounds: Sequence[Bound], values: Array) -> Expansion:
         gradient = -values * self.joint.standard
-        heights, bowl = self.by_group(gradient * values / 2), 0.0
+        heights, bowl = self.by_group(gradient * values / 2), np.zeros(())
         for k, (factor, bound) in enumerate(zip(self.joint.factors, bounds)):
             found = weighted(factor, bound.curvature(values.take(factor.reads, 1)))
             first, second = found[:, 1 : 1 + len(factor.reads)], found[:, 1 + len(factor.reads) :]
@@ -96,8 +96,8 @@ class Surface:
             heights = heights + self.totals(k, found[:, 0])
             gradient += scatter(factor.reads, first, self.size)
             bowl = bowl - scatter(self.entries[k], second, self.pattern.length)
-        bowl[:, : self.size] += self.joint.standard  # type: ignore[index]
-        return Expansion(heights, gradient, bowl)  # type: ignore[arg-type]
+        bowl[:, : self.size] += self.joint.standard
+        return Expansion(heights, gradient, bowl)
 
     def _nearer(self, bounds: Sequence[Bound], start: Array, here: Expansion) -> Array:
         """In each group, the start or else zero, if that is higher."""
@@ -124,9 +124,9 @@ class Surface:
                 factorization = Factorization(self.pattern, here.bowl)
             newton = factorization.solve(here.gradient)
             decrement, gain = self.by_group(newton * here.gradient), here.heights - height
-            if not iteration and not self.quadratic and not decrement.max() < _FAR and start.any():
-                if not np.array_equal(nearer := self._nearer(own, start, here), start):
-                    return self.modes(bounds, nearer, rough)
+            far = not (iteration or self.quadratic or decrement.max() < _FAR) and start.any()
+            if far and not np.array_equal(nearer := self._nearer(own, start, here), start):
+                return self.modes(bounds, nearer, rough)
             taken = np.isfinite(here.heights + decrement) & ((gain > 0) | (before < _NEAR))
             settled = taken & ((decrement < close) | (decrement > before / 4) & (before < _NEAR))
             if not factorization.definite.all():

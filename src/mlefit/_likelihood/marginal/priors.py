@@ -1,4 +1,4 @@
-"""A latent array's own log-density, taken apart into batches of terms that each read a few values."""
+"""A latent array's own log-density, as batches of terms that each read a few values."""
 
 import math
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class Prior(NamedTuple):
     name: str
     frozen: Frozen
     reading: Reading
-    count: int
+    length: int
 
 
 def priors_of(model: Model, parameters: Shapes, latent: Shapes) -> list[Prior]:
