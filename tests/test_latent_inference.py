@@ -73,6 +73,14 @@ def test_a_spread_is_tested_on_its_bound():
             assert test.p_value == pytest.approx(stats.chi2.sf(test.statistic, 1) / 2)
 
 
+def test_a_random_slope_gets_stram_and_lees_mixture():
+    x = np.tile(np.arange(5.0) - 2, 30)
+    data = DATA | {"x": x, "y": Y + x * rng(4).normal(0, 0.3, 30)[GROUPS]}
+    fits = (ml.fit(ml.regression(normal, mu=f"x + ({own} | g)"), data) for own in ("1", "x"))
+    test = ml.lr_test(*fits)
+    assert test.p_value == pytest.approx(stats.chi2.sf(test.statistic, [1, 2]).mean())
+
+
 def test_robust_errors_and_the_bootstrap_go_by_group(fit):
     robust = fit.with_covariance("sandwich")
     np.testing.assert_allclose(

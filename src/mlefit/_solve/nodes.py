@@ -1,7 +1,8 @@
 """Choose how latent values are integrated, and refine that until a maximum stands."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -74,21 +75,23 @@ def _most(shift: Array, basis: Array) -> float:
     return float(np.nan_to_num(moves, nan=np.inf).max(initial=0))
 
 
-def _refine(part: MarginalLikelihood, point: Array, basis: Array) -> float:
-    """Add nodes until more change nothing at a point. Returns what the last change still moved."""
-    ladder, shift = _ladder(part), 0.0
+def _changes(
+    part: MarginalLikelihood, point: Array, basis: Array, ladder: Sequence[int]
+) -> Iterator[tuple[float, float]]:
+    """How far the maximum and its height move, from each number of nodes to the next."""
+    each = (part.marginal.totals(point[None], nodes, sloped=True)[0] for nodes in ladder)
+    for coarse, fine in pairwise(each):
+        yield _most((fine - coarse)[1:] @ basis, basis), abs(fine[0] - coarse[0])
+
+
+def _refine(part: MarginalLikelihood, point: Array, basis: Array) -> None:
+    """Add nodes until more change nothing at a point."""
+    ladder = [nodes for nodes in _ladder(part) if nodes >= part.nodes]
     enough = _STABLE_HEIGHT * np.sqrt(max(1, part.n_groups / _FEW_GROUPS))
-    found = part.marginal.totals(point[None], part.nodes, sloped=True)[0]
-    for nodes in ladder[max(min(ladder.index(part.nodes), len(ladder) - 2), 0) + 1 :]:
-        if nodes == part.nodes:
-            found = part.marginal.totals(point[None], ladder[-2], sloped=True)[0]
-        finer = part.marginal.totals(point[None], nodes, sloped=True)[0]
-        shift = _most((finer - found)[1:] @ basis, basis)
-        if shift < _STABLE_SHIFT and not abs(finer[0] - found[0]) > enough:
+    for finer, (shift, gap) in zip(ladder[1:], _changes(part, point, basis, ladder)):
+        if shift < _STABLE_SHIFT and not gap > enough:
             break
-        part.use(nodes)
-        found = finer
-    return shift
+        part.use(finer)
 
 
 def refine_at(likelihood: RowLikelihood, point: Array, basis: Array | None = None) -> bool:
@@ -135,7 +138,8 @@ def _judged(part: MarginalLikelihood, solution: Solution) -> tuple[str, str]:
     if count := count_second_modes(part.marginal, point):
         return _SECOND_MODE.format(count=count, groups=part.n_groups), ""
     if part.nodes > 1:
-        shift = _refine(part, point, basis) if part.nodes == _ladder(part)[-1] else 0
+        last = _ladder(part)[-2:]
+        shift = next(_changes(part, point, basis, last))[0] if part.nodes == last[1] else 0
         return _UNRESOLVED.format(nodes=part.nodes, shift=shift) * (shift > _UNRESOLVED_SHIFT), ""
     if (shift := _most(laplace_shift(part.marginal, point, basis), basis)) > _LAPLACE_SHIFT:
         return _LAPLACE.format(shift=shift), ""

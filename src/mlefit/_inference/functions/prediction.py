@@ -248,4 +248,12 @@ def membership(fit: Record, data: Any) -> Array:
         raise ModelError(f"{fit.model_name} has no components. Use ml.mixture or ml.zero_inflated.")
     likelihood = likelihood.given_latent(solution.point, None)
     rule = RowRule(likelihood, lambda values, _: {"log": call_by_name(log_membership, values)})
-    return np.exp(rule(solution.point, _rows_for(likelihood, rule, data))["log"])
+    columns = _rows_for(likelihood, rule, data)
+    if (
+        rule.reading
+        and (rule.reading.locate(columns, len(columns[likelihood.model.response]))[1] < 0).any()
+    ):
+        raise DataError(
+            "Membership depends on a row's group. Give rows of groups that were fitted."
+        )
+    return np.exp(rule(solution.point, columns)["log"])

@@ -1,6 +1,7 @@
 """Where a restricted fit lies in a full one, which decides the likelihood ratio's distribution."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ def locate(restricted: Record, full: Record, loglik: float, footings: Sequence[F
         if fixed
     }
     edges = {label: side for label, side in fixed_on_edge(restricted).items() if label in free}
-    if lost := _newly_flat(restricted, full, free, bool(free & held.keys())):
+    if lost := _telling(full, _newly_flat(restricted, full, free, bool(free & held.keys()))):
         return Null(edges, lost)
     if lost := _absent_components(restricted, full):
         return Null(edges, lost)
@@ -66,7 +67,8 @@ def locate(restricted: Record, full: Record, loglik: float, footings: Sequence[F
             room > 0 or face.loglik < loglik + _SAME_LOGLIK
         )
 
-    holding = [face for face in large.faces if is_stated(face) or is_implied(face)]
+    faces = (replace(face, lost=_telling(full, face.lost)) for face in large.faces)
+    holding = [face for face in faces if is_stated(face) or is_implied(face)]
     if losing := [face for face in holding if face.lost]:
         return Null(edges, max(losing, key=lambda face: face.loglik).lost)
     for face in holding:
@@ -74,6 +76,17 @@ def locate(restricted: Record, full: Record, loglik: float, footings: Sequence[F
         if edges.setdefault(face.labels[0], face.side) != face.side:
             return Null({}, face.labels)
     return Null(edges)
+
+
+def _telling(full: Record, lost: Sequence[str]) -> list[str]:
+    """All but the correlations of random effects, which as covariances are simply zero."""
+    entries = full._entries
+
+    def is_correlation(label: str) -> bool:
+        entry, shape = full.labels.index(label), entries.shapes[label.partition("[")[0]]
+        return len(shape) == 2 and (entries.low[entry], entries.high[entry]) == (-1, 1)
+
+    return [label for label in lost if not (full._latent and is_correlation(label))]
 
 
 def _is_new(restricted: Record, full: Record, label: str, side: int) -> bool:

@@ -31,20 +31,21 @@ class Marginal:
         ends = np.cumsum([own.size for own in self.integrals])
         self.spans = [slice(end - own.size, end) for end, own in zip(ends, self.integrals)]
         self._room = int(np.clip(_REMEMBERED_NUMBERS // ends[-1], 2, _MOST_REMEMBERED))
-        self._points, self._modes = np.zeros((0, layout.size)), np.zeros((0, ends[-1]))
+        self._visited = np.zeros((0, layout.size)), np.zeros((0, ends[-1]))  # points, and modes
         self._units = np.ones(layout.size)  # about one conditional standard error
 
     def _starts(self, points: Array) -> Array:
-        if not len(self._points):
-            return np.zeros((len(points), self._modes.shape[1]))
-        gaps = np.abs(points[:, None] - self._points) @ (1 / self._units)
-        return self._modes[np.nan_to_num(gaps, nan=np.inf).argmin(axis=1)]
+        visited, modes = self._visited
+        if not len(visited):
+            return np.zeros((len(points), modes.shape[1]))
+        gaps = np.abs(points[:, None] - visited) @ (1 / self._units)
+        return modes[np.nan_to_num(gaps, nan=np.inf).argmin(axis=1)]
 
     def _remember(self, points: Array, modes: Array, values: Array) -> None:
         kept = np.flatnonzero(values > -np.inf)
         kept = kept[np.argsort(-values[kept])[: self._room // 2]]
-        self._points = np.concatenate([points[kept], self._points[: self._room - len(kept)]])
-        self._modes = np.concatenate([modes[kept], self._modes[: self._room - len(kept)]])
+        old_points, old_modes = (own[: self._room - len(kept)] for own in self._visited)
+        self._visited = np.vstack([points[kept], old_points]), np.vstack([modes[kept], old_modes])
 
     def each(
         self,
@@ -100,7 +101,9 @@ class Marginal:
         return np.sum([np.concatenate(own) for own in self.each(points, job, starts)], axis=0)
 
     def _batches(self, count: int) -> Iterator[slice]:
-        step = max(1, _REMEMBERED_NUMBERS // self._modes.shape[1])
+        step = max(
+            1, _REMEMBERED_NUMBERS // (len(self.joint.groups) + self._room * self.layout.size)
+        )
         return (slice(start, start + step) for start in range(0, count, step))
 
     def totals(self, points: Array, nodes: int, sloped: bool, keep: bool = True) -> Array:

@@ -153,7 +153,7 @@ class MarginalLikelihood(RowLikelihood):
 
     def given_latent(self, point: Array, rng: np.random.Generator | None) -> RowLikelihood:
         modes, given = self.modes(point, rng), copy.copy(self)
-        given.latent_values = np.append(modes, np.nan)[None]  # the last, for a group never seen
+        given.latent_values = modes[None]
         return given
 
     def drawn_afresh(self, point: Array, rng: np.random.Generator, count: int) -> Array:
