@@ -110,6 +110,14 @@ def test_a_chain_of_states(prior):
     assert fit.loglik == pytest.approx(-best.fun)
 
 
+def test_a_multivariate_normal_leaves_groups_independent():
+    prior = lambda u, cov: jax.scipy.stats.multivariate_normal.logpdf(u, jnp.zeros(2), cov)
+    declare = ml.model(cov=ml.covariance_matrix(2), u=ml.latent((2000, 2), log_density=prior))
+    model = declare(lambda y, x, a, u: log_normal(y, 0.3 + u[a, 0] + x * u[a, 1], 0.8))
+    exact = normal_loglik(ZA @ ZA.T * (4 + np.outer(X, X) - np.add.outer(X, X)))
+    assert ml.loglik(model, DATA, {"cov": [[4, -1], [-1, 1]]}) == pytest.approx(exact)
+
+
 def by_quadrature(log_rows, groups, prior=stats.norm.logpdf):
     """`log_rows` takes a latent value, and gives every row's log-density."""
     each = lambda u: np.exp(np.bincount(groups, log_rows(u)) + prior(u) + 10)
@@ -221,6 +229,25 @@ def test_many_groups_in_several_stretches():
     assert fit.standard_errors["mu"] == pytest.approx([(between / 10_000) ** 0.5], rel=1e-5)
 
 
+@pytest.mark.parametrize(("shift", "unit"), [(2020, 1), (0, 1e6)])
+def test_a_random_slope_does_not_depend_on_origin_or_units(shift, unit):
+    groups, x = np.arange(100) // 5, np.tile(np.arange(5.0), 20)
+    y = rng(0).normal(rng(1).normal(size=20)[groups] + x * rng(2).normal(1, 0.5, 20)[groups])
+    slopes = np.polyfit(np.arange(5), y.reshape(20, 5).T, 1, full=True)
+    noise = slopes[1].mean() / 3 / 10  # the variance that noise gives a group's own slope
+    spread = (slopes[0][0].var() - noise) ** 0.5
+    error = np.sqrt(2 * slopes[0][0].var() ** 2 / 20 + 2 * noise**2 / 60) / (2 * spread)
+    data = {"y": y, "x": unit * x + shift, "g": groups}
+    fit = ml.fit(ml.regression(normal, mu="x + (x | g)"), data)
+    found = [own["mu_g_sd"][1] * unit for own in (fit.estimates, fit.standard_errors)]
+    assert fit.ok and found == pytest.approx([spread, error], rel=1e-3)
+
+
+def test_dates_are_labels():
+    days = np.datetime64("2020-01-01") + A.astype("timedelta64[D]")
+    assert ml.fit(mixed, DATA | {"a": days}).loglik == pytest.approx(ml.fit(mixed, DATA).loglik)
+
+
 def problems(model, data, **options):
     with pytest.warns(ml.FitWarning):
         return [(p.kind, *p.parameters) for p in ml.fit(model, data, **options).problems]
@@ -235,6 +262,12 @@ def test_the_verdict():
     assert problems(plain, {"y": noise, "g": groups}) == [("at_bound", "mu_g_sd")]
     assert problems(plain, {"y": Y, "g": ["only"] * 60})[0] == ("not_identified", "mu_g_sd")
     assert problems(plain, {"y": Y, "g": np.arange(60)}) == [("not_identified", "sigma", "mu_g_sd")]
+    aliased = ml.regression(normal, mu="x + I(2 * x) + (1 | a)")
+    assert problems(aliased, DATA) == [("not_identified", "mu[x]", "mu[I(2 * x)]")]
+    alike = problems(ml.regression(bernoulli, p="(1 | g)"), {"y": groups % 2, "g": groups})
+    assert alike[0][0] == "approximate"
+    single = problems(ml.regression(bernoulli, p="(1 | g)"), {"y": Y > 0.4, "g": np.arange(60)})
+    assert single == [("not_identified", "p[Intercept]", "p_g_sd")]
     x = np.tile([-1, -1, 0, 0, 1, 1], 10)
     tied = {"y": groups * (2 + x) + np.tile([1, -1], 30), "g": groups, "x": x}
     found = problems(ml.regression(normal, mu="x + (x | g)"), tied)
@@ -281,6 +314,8 @@ mixed = ml.regression(normal, mu="(1 | a)")
         (lambda: ml.fit(own(lambda y, sd, u: -sd * y**2), Y), "reads none"),
         (lambda: ml.fit(own(lambda y, a, sd, u: (1 + sd) * u[a] ** 2), DATA), "no smooth mode"),
         (lambda: own(indexed, u=ml.latent(3, log_density=lambda u, tau: u)), "'tau', which is not"),
+        (lambda: ml.fit(ml.regression(ml.distributions.laplace, loc="(1 | a)"), DATA), "a kink"),
+        (lambda: ml.fit(own(lambda y, a, sd, u: -((y - sd * (u[a] > 0)) ** 2)), DATA), "a step"),
         (lambda: ml.fit(normal, Y, nodes=5), "has none"),
         (lambda: ml.fit(mixed, DATA, nodes=0), "nodes must be"),
         (lambda: ml.fit(states(chain), DATA, nodes=3), "12 are tied together"),

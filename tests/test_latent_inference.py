@@ -100,7 +100,7 @@ def test_robust_errors_and_the_bootstrap_go_by_group(fit):
 @pytest.mark.parametrize("model", [MIXED, by_hand], ids=["formula", "bare density"])
 def test_simulation_and_residuals(model):
     fit = ml.fit(model, DATA)
-    drawn = fit.simulate(40)["y"].reshape(40, 30, 5)
+    drawn = fit.simulate(100)["y"].reshape(100, 30, 5)
     assert drawn.var(axis=2, ddof=1).mean() == pytest.approx(WITHIN, rel=0.04)
     assert drawn.mean(axis=2).var(axis=0, ddof=1).mean() == pytest.approx(MEANS.var(), rel=0.08)
     squares = np.mean([fit.residuals(seed=seed) ** 2 for seed in range(20)])

@@ -20,7 +20,7 @@ from mlefit._backend.passes import Runner, variables_at
 from mlefit._backend.program import program
 from mlefit._backend.substitution import by_substitution
 from mlefit._base import Array, jit
-from mlefit._trace.derivatives import Differentiator
+from mlefit._trace.derivatives import STEPS, Differentiator
 from mlefit._trace.graph import FREE, ZERO, Node, Unsupported, dependents, frontier, substitute
 from mlefit._trace.latent_predictors import through_predictors
 from mlefit._trace.split import datum
@@ -63,6 +63,7 @@ class Bound(Protocol):
 class Kernel(Protocol):
     pairs: Array  # as two rows
     quadratic: bool
+    branches: bool  # whether it may have a kink or a step in the latent values
 
     def on(self, columns: Columns, count: int) -> Callable[[Array, Array], Bound]:
         """For some rows, a function of the points and the fixed values."""
@@ -103,7 +104,9 @@ class _Derivatives:
         self.size = len(moving)
         self.third = Differentiator().jacobian([root, *self.first, *second], [*moving, *latent])
         bent = self.third[1 + len(latent) :]
-        self.quadratic = not any(k >= self.size for own in bent for k in own)
+        inner = set[Node]().union(*(dependents([root, *self.first], own) for own in latent))
+        self.branches = any(node.kind != "f" or node.op in STEPS - {"stop"} for node in inner)
+        self.straight = not any(k >= self.size for own in bent for k in own)
         # Each result's place: which of those it is a derivative of, and in which direction.
         self.places = [
             (of, k)
@@ -130,7 +133,8 @@ class _GraphKernel:
     def __init__(self, function: RowFunction, derivatives: _Derivatives) -> None:
         self.function, self.derivatives = function, derivatives
         self.pairs = np.array(derivatives.pairs, dtype=int).reshape(-1, 2).T
-        self.quadratic = derivatives.quadratic
+        self.branches = derivatives.branches
+        self.quadratic = derivatives.straight and not self.branches
 
     def on(self, columns: Columns, count: int) -> Callable[[Array, Array], Bound]:
         assert self.function.split is not None
@@ -192,7 +196,7 @@ class _GraphBound:
                     total[:, k] += (vector[:, of - 1] if of else number) * result
             return total[:, :size]
 
-        return None if self.own.quadratic else total[:, size:], finish
+        return None if self.own.straight else total[:, size:], finish
 
     def pull(self, slopes: Array) -> Array:
         split, singles = self.split, len(self.split.singles)
@@ -208,7 +212,7 @@ class _GraphBound:
 
 
 class _XlaKernel:
-    quadratic = False
+    quadratic, branches = False, True
 
     def __init__(self, function: RowFunction) -> None:
         self.function, (count,) = function, function.columns[-1].shape

@@ -15,7 +15,7 @@ from mlefit._model.constraints import Constraint, positive
 from mlefit._model.latent import Latent
 from mlefit._model.matrices import correlation_matrix
 
-_ROWS_FOR_A_START = 4096
+_ROWS, _RIDGE = 4096, 1e-10  # for a start
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,16 @@ class Effects:
         return (loadings * values).sum()
 
     def start(self, spread: float, columns: Row) -> Row:
-        """Each effect moves the predictor by about `spread`."""
+        """Each effect moves the predictor by about `spread`, wherever the terms have their zero."""
         if self.terms is None:
             return {self.scales[0]: spread}
-        some = slice(_ROWS_FOR_A_START)
-        (matrix,) = dense_rows({"": columns[self.terms.matrix]}, some).values()
+        matrix = columns[self.terms.matrix]
+        (matrix,) = dense_rows(
+            {"": matrix}, slice(None, None, 1 + matrix.shape[0] // _ROWS)
+        ).values()
         sizes = np.sqrt((matrix**2).mean(axis=0))
-        values = spread / np.where(sizes > 0, sizes, 1), np.eye(len(sizes))
-        return dict(zip(self.scales, values))
+        matrix = matrix / (sizes := np.where(sizes > 0, sizes, 1))
+        moments = matrix.T @ matrix / len(matrix) if self.correlated else np.eye(len(sizes))
+        covariance = np.linalg.inv(moments + _RIDGE * np.eye(len(sizes)))
+        sd = np.sqrt(covariance.diagonal())
+        return dict(zip(self.scales, (spread * sd / sizes, covariance / np.outer(sd, sd))))

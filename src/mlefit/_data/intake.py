@@ -140,7 +140,12 @@ def _read_columns(
 ) -> tuple[dict[str, Column], dict[str, str]]:
     sources, titles = select(model, data, extras, levels.get(model.response))
     check_indexes(sources, titles)
-    return {k: read_column(titles[k], v, labelling=k == GROUPS) for k, v in sources.items()}, titles
+    uses = [(k, use) for d in model.designs for k, use in d.inputs(sources).items()]
+    labels = {k for k, use in uses if use == TextUse.LABELS} - {
+        k for k, use in uses if use != TextUse.LABELS
+    }
+    labels |= {GROUPS, *(own.shape[0] for own in model.latents.values() if own.shape)}
+    return {k: read_column(titles[k], v, labelling=k in labels) for k, v in sources.items()}, titles
 
 
 def _shaping(model: Model) -> set[int | str]:

@@ -41,6 +41,10 @@ class Likelihood(Landscape, Protocol):
     n_rows: int
     n_observations: float
 
+    @property
+    def work(self) -> float:
+        """What a Hessian costs, in rows times parameters."""
+
     def partial_values(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
         """The log-likelihood of the rows where it is finite, and the weight of the other rows."""
 

@@ -84,6 +84,10 @@ class RowLikelihood:
             self.on_evaluation = lambda: None
 
     @property
+    def work(self) -> float:
+        return self.n_rows * self.size
+
+    @property
     def has_scores(self) -> bool:
         """Whether the model gives separate contributions, and not only their total."""
         return not self.model.joint or bool(self.function.shape)

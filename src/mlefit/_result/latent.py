@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from mlefit._base import Array, read_only
+from mlefit._likelihood.marginal.conditional import posterior
 from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.rows import RowLikelihood
 
@@ -56,7 +57,7 @@ def _root(scales: Sequence[Array]) -> Array:
 
 
 def _moments(part: MarginalLikelihood, point: Array, places: Array, root: Array) -> list[Array]:
-    modes, covariances = part.posterior(point, places.reshape(-1, len(root)).T)
+    modes, covariances = posterior(part, point, places.reshape(-1, len(root)).T)
     variances = np.einsum("ia,abg,ib->gi", root, covariances, root)
     return [own.reshape(places.shape) for own in (modes.T @ root.T, np.sqrt(variances))]
 

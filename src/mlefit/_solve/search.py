@@ -146,7 +146,7 @@ class Search:
         self._look_around(np.array([s for s in starts if s.tobytes() not in self._tried][:count]))
         if size > LARGE_MODEL or (self.is_unanimous() and self._explains_the_data()):
             return
-        count = int(np.clip(_WAVE * _WORK / (likelihood.n_rows * size), 6, _WAVE))
+        count = int(np.clip(_WAVE * _WORK / likelihood.work, 6, _WAVE))
         quiet = 0
         for _ in range(_MOST_WAVES):
             starts = self.candidates.starts(thorough=True)

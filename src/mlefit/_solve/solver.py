@@ -11,16 +11,17 @@ from mlefit._likelihood import faults
 from mlefit._likelihood.exactness import integration_error
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.candidates import Candidates
-from mlefit._solve.choice import best_of
+from mlefit._solve.choice import best_of, distinct
 from mlefit._solve.maximum import maximize
-from mlefit._solve.nodes import refine_at, with_enough_nodes
+from mlefit._solve.nodes import check_smoothness, refine_at, with_enough_nodes
 from mlefit._solve.objective import run_optimizer
 from mlefit._threads import serial_blas
 from mlefit._verdict.diagnosis import unconverged
 from mlefit._verdict.probes import regular
-from mlefit._verdict.solution import APPROXIMATE, SAME_HEIGHT, Finding, Solution, Stage
+from mlefit._verdict.solution import APPROXIMATE, MANY_MAXIMA, SAME_HEIGHT, Finding, Solution, Stage
 from mlefit.optimizers import Newton, Optimizer
 
+_STILL_IN_THE_RACE = 20.0  # below the best maximum, under too few nodes
 _HARMLESS_SHIFT = 0.01  # standard errors
 _TINY_WORK = 4096  # rows times parameters
 _TINY_HESSIAN, _HUGE_HESSIAN = 16, 1500  # parameters
@@ -37,13 +38,18 @@ def solve(
     """Maximise, with the coordinates in `given` that are not NaN as a hint."""
 
     def again(rough: Solution) -> Solution:
-        """With more nodes. Too few may be to blame for anything but one plain maximum."""
+        """With more nodes, from each maximum that fewer led to."""
         if not likelihood.size:
             return nothing_to_fit(likelihood)
-        if rough.findings or rough.others:
-            return maximize(likelihood, given, seed, search)
-        return replace(maximize(likelihood, rough.point, seed, search=False), notes=rough.notes)
+        others = (
+            point for point, value in rough.others if value > rough.value - _STILL_IN_THE_RACE
+        )
+        starts = np.array([rough.point if rough.inland is None else rough.inland, *others])
+        best = best_of(likelihood, distinct(likelihood, ascend(likelihood, starts), None))
+        unsearched = tuple(own for own in rough.findings if own.kind == MANY_MAXIMA)
+        return replace(best, findings=best.findings or unsearched, notes=rough.notes)
 
+    check_smoothness(likelihood, seed)
     if not likelihood.size:
         return with_enough_nodes(likelihood, nothing_to_fit(likelihood), again)
     stages: tuple[Stage, ...] = ()

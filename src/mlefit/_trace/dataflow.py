@@ -104,11 +104,22 @@ def _opened(equation: Equation, operands: Sequence[Flow]) -> Jaxpr | None:
     if equation.primitive.name == "jit":
         long = any(variable.aval.size > _LONG for variable in equation.outvars)
         return equation.params["jaxpr"] if whole or long else None
+    if equation.primitive.name == "triangular_solve" and whole:
+        small = not operands[0].whole and operands[0].size <= _LONG
+        settings = tuple(equation.params.items())
+        return jaxprs.calling(_by_inverse, equation, settings).params["jaxpr"] if small else None
     if equation.primitive.name != "custom_jvp_call" or not whole:
         return None
     body = equation.params["call_jaxpr"]
     inner = {e.primitive.name for e in jaxprs.equations(body)}
     return None if "stop_gradient" in inner else body  # which only its own rule can differentiate
+
+
+def _by_inverse(settings: Any, matrix: jax.Array, sides: jax.Array) -> jax.Array:
+    """A solve as a product, as for each group's values under a multivariate normal."""
+    unit = np.broadcast_to(np.eye(matrix.shape[-1]), matrix.shape)
+    inverse = jax.lax.linalg.triangular_solve(matrix, unit, **dict(settings))
+    return inverse @ sides if dict(settings)["left_side"] else sides @ inverse
 
 
 def _result(equation: Equation, operands: tuple[Flow, ...], output: int) -> Flow:

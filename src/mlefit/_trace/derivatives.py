@@ -30,7 +30,7 @@ Slopes = dict[int, Node]  # by direction, without the zeros
 
 _NONE: dict[int, Term] = {}
 _MOST_SLOPES = 25_000
-_STEPS = {"floor", "ceil", "sign", "round_away", "round_even", "stop", "root"}
+STEPS = {"floor", "ceil", "sign", "round_away", "round_even", "stop", "root"}
 _UNCHANGED = {"copy", "copy_p", "real", "optimization_barrier", "stage"}
 
 
@@ -169,7 +169,7 @@ def _replay(traced: Jaxpr, operands: Sequence[Node]) -> list[Node]:
 
 def _sources(node: Node) -> Sequence[Node]:
     """The operands whose derivatives make up a node's own."""
-    if node.kind != "f" or node.op in _STEPS or not node.reads & (FREE | TANGENT):
+    if node.kind != "f" or node.op in STEPS or not node.reads & (FREE | TANGENT):
         return ()
     if node.op == "mean":
         return node.operands[0].operands

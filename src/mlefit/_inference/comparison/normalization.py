@@ -12,6 +12,7 @@ from mlefit._inference.comparison.curves import SAME_MASS, Curves
 from mlefit._inference.comparison.ingredients import is_ready
 from mlefit._inference.comparison.masses import SPARE_COUNTS, Atom, Masses, masses_of
 from mlefit._inference.comparison.observations import censored_rows, digest_rows
+from mlefit._likelihood.marginal.conditional import modes_at
 from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._verdict.solution import Solution
@@ -66,7 +67,7 @@ def normalization_of(likelihood: RowLikelihood, solution: Solution) -> Normaliza
         found = [Normalization(NORMALIZED, kinds, model.response)]
         return _with_rows(likelihood, found[0], set())
     if isinstance(likelihood, MarginalLikelihood):  # whole if it is so given the latent values
-        likelihood = likelihood.given(likelihood.modes(solution.point))
+        likelihood = likelihood.given(modes_at(likelihood, solution.point))
     exact = np.flatnonzero(~censored_rows(likelihood))
     if model.joint or model.yields or not len(exact) or not solution.trustworthy_value:
         return found[0]

@@ -11,6 +11,7 @@ from mlefit._base import Array, row_lengths
 from mlefit._errors import ModelError
 from mlefit._inference.functions.delta import Delta, Linearized
 from mlefit._inference.functions.row_rules import RowRule
+from mlefit._likelihood.marginal.conditional import modes_at, posterior
 from mlefit._likelihood.marginal.integral import gauss_hermite
 from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.reading import LOOKED_UP, VALUES
@@ -62,9 +63,9 @@ class GroupPrediction:
 
     def linearized(self, delta: Delta) -> Iterator[tuple[int, slice, Linearized]]:
         """See `RowRule.linearized`."""
-        covariances = self.likelihood.posterior(delta.point, self.reads.clip(0))[1]
+        covariances = posterior(self.likelihood, delta.point, self.reads.clip(0))[1]
         covariances = np.where(self.unknown | self.unknown[:, None], 0, covariances)
-        modes = cache(lambda key: self.likelihood.modes(np.frombuffer(key)))
+        modes = cache(lambda key: modes_at(self.likelihood, np.frombuffer(key)))
         for start in range(0, self.count, _ROWS):
             at = slice(start, start + _ROWS)
 

@@ -12,6 +12,7 @@ from mlefit._data.table import Table
 from mlefit._errors import ModelError
 from mlefit._inference.functions.row_rules import RowRule, no_number, required_rule
 from mlefit._inference.resampling.resampling import Draw, unweighted
+from mlefit._likelihood.marginal.conditional import drawn_afresh
 from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.reading import COPY
 from mlefit._likelihood.rows import RowLikelihood
@@ -51,7 +52,7 @@ def model_draws(
         if model.joint:
             given = {k: v.reshape(count, -1, *v.shape[1:]) for k, v in given.items()}
         if isinstance(likelihood, MarginalLikelihood):
-            rule.latent_values = likelihood.drawn_afresh(point, rng, count)
+            rule.latent_values = drawn_afresh(likelihood, point, rng, count)
             given = {**given, COPY: np.arange(count).repeat(len(table))}
         drawn = rule(point, given, rng.integers(2**63, size=units))
         drawn = {name: values.reshape(copies.columns[name].shape) for name, values in drawn.items()}

@@ -1,6 +1,7 @@
-"""Estimate how far an integral over latent values is from the true one."""
+"""Find what makes an integral over latent values differ from the true one, and by how much."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -8,12 +9,14 @@ from mlefit._backend.latent_kernels import Bound
 from mlefit._base import Array
 from mlefit._likelihood.marginal.evaluation import Marginal
 from mlefit._likelihood.marginal.integral import Integral
+from mlefit._likelihood.marginal.joint import Factor
 from mlefit._likelihood.marginal.modes import Modes
 
 _DRAWN_VALUES, _FEWEST_DRAWS, _MOST_DRAWS = 8192, 2, 32
 _PROBE = 0.02  # conditional standard deviations, for differences of the curvature
 _STEP = 0.05  # standard errors
 _OTHER_STARTS = (-2.5, 2.5, 0.0, 0.0)  # in units of the values' spread; zero means at random
+_REACH, _HALVINGS, _SHARP = 3.0, 18, 1e-3  # latent values; and a share of a row's steepest slope
 _APART, _NEGLIGIBLE = 0.5, 1e-3  # conditional standard deviations, and a share of the mass
 
 
@@ -69,3 +72,47 @@ def count_second_modes(marginal: Marginal, point: Array) -> int:
     if all(integral.quadratic for integral in marginal.integrals):
         return 0
     return sum(marginal.at(point, _second_modes))
+
+
+def share_with_kinks(integral: Integral, point: Array, fixed: Array) -> float:
+    """The share of a factor's rows that have a kink or a step near zero, at most.
+
+    The stretch on which a cubic fits worst is halved again and again, until only those still show.
+    """
+    shares = [0.0]
+    for factor, bound in zip(integral.joint.factors, integral.bind(point[None], fixed)):
+        if factor.kernel.branches:
+            lines = np.random.default_rng(0).uniform(0.5, 1, (1, *factor.reads.shape))
+            ends = np.array([[-_REACH], [_REACH]]).repeat(len(factor.rows), axis=1)
+            at = partial(_along_lines, factor, bound, lines)
+            found = np.array([at(end) for end in ends])
+            steepest = np.abs(found[:, 1]).max(axis=0) + np.abs(found[:, 0]).max(axis=0) / 1e3
+            for _ in range(_HALVINGS):
+                middle, length = at(place := ends.mean(axis=0)), (ends[1] - ends[0]) / 2
+                misfits = _misfit(found[0], middle, length), _misfit(middle, found[1], length)
+                side, rows = 1 * (misfits[0] > misfits[1]), np.arange(len(place))
+                ends[side, rows], found[side, :, rows] = place, middle.T
+            shares.append(np.mean(np.maximum(*misfits) > _SHARP * steepest))
+    return max(shares)
+
+
+def _along_lines(factor: Factor, bound: Bound, lines: Array, places: Array) -> Array:
+    """Each row's log-density, with its first two derivatives along the row's line."""
+    (found,), count, (a, b) = (
+        bound.curvature(lines * places),
+        len(factor.reads),
+        factor.kernel.pairs,
+    )
+    weights = lines[0, a] * lines[0, b] * (1 + (a != b))[:, None]
+    slope, bend = (
+        (lines[0] * found[1 : 1 + count]).sum(axis=0),
+        (weights * found[1 + count :]).sum(axis=0),
+    )
+    return np.array([found[0], slope, bend])
+
+
+def _misfit(first: Array, last: Array, length: Array) -> Array:
+    """In the slope, which a kink leaves in any short stretch."""
+    rises, means = last - first, (first + last) / 2
+    in_value = rises[0] / length - means[1] + length * rises[2] / 12
+    return np.abs(in_value) + np.abs(rises[1] - length * means[2])

@@ -1,7 +1,7 @@
 """Values and derivatives of one data set's marginal log-likelihood, summed over its groups."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from mlefit._backend.elimination import Factorization
 from mlefit._backend.latent_kernels import Bound
 from mlefit._base import Array
 from mlefit._likelihood.layout import Layout
+from mlefit._likelihood.marginal.differences import Differences
 from mlefit._likelihood.marginal.integral import NUMBERS, Integral
 from mlefit._likelihood.marginal.joint import Joint
 from mlefit._likelihood.marginal.modes import Modes, Surface
@@ -18,8 +19,6 @@ _T = TypeVar("_T")
 
 _STRETCH = 2**14  # rows
 _REMEMBERED_NUMBERS, _MOST_REMEMBERED = 2**22, 128
-_STEP = 3e-6  # of a difference of gradients: in logs, or else in conditional standard errors
-_STEP_ALONG, _TOLERATED, _MOST_TRIES = 1e-3, 30.0, 4
 
 
 class Marginal:
@@ -61,7 +60,7 @@ class Marginal:
             step = max(1, NUMBERS // max(integral.n_rows, integral.pattern.length // 4))
             for at in (slice(k, k + step) for k in range(0, len(points), step)):
                 bounds = integral.bind(points[at], self.layout.fixed)
-                modes = integral.modes(bounds, starts[at, self.spans[index]], self.rough)
+                modes = integral.modes(bounds, starts[at, self.spans[index]], self.rough, warm=True)
                 starts[at, self.spans[index]] = np.where(modes.found[:, None], modes.values, 0)
                 results.append(job(integral, bounds, modes))
             return results
@@ -121,39 +120,20 @@ class Marginal:
         """The Hessian, times any basis, is a difference of exact gradients."""
         found = self.totals(points, nodes, True)
         value, gradient, size = found[:, 0], found[:, 1:], self.layout.size
-        bends = np.full((len(points), size if basis is None else basis.shape[-1], size), np.nan)
+        bends = np.full((len(points), size, size if basis is None else basis.shape[-1]), np.nan)
         usable = np.isfinite(found).all(axis=1)
-
-        def slopes(at: Array) -> Any:
-            return self.totals(at, nodes, True, keep=False)[:, 1:]
-
-        if basis is None:
-            bends[usable] = self._by_coordinate(slopes, points[usable], gradient[usable])
-            return value, gradient, (bends + bends.mT) / 2
-        moves = np.broadcast_to(basis, (len(points), *basis.shape[-2:])).mT[usable]
-        logs = np.abs(moves * self.layout.logarithmic).max(axis=2, keepdims=True, initial=1)
-        around = points[usable, None] + np.multiply.outer([1, -1], _STEP_ALONG * moves / logs)
-        ahead, behind = slopes(around.reshape(-1, size)).reshape(around.shape)
-        bends[usable] = (ahead - behind) * logs / (2 * _STEP_ALONG)
-        return value, gradient, bends.mT
-
-    def _by_coordinate(self, slopes: Callable[[Array], Array], points: Array, at: Array) -> Array:
-        """A step that turns out to be of the wrong size for its curvature is taken again."""
-        logarithmic, size = self.layout.logarithmic, self.layout.size
-        bends, units = np.empty((len(points), size, size)), np.tile(self._units, (len(points), 1))
-        owners, columns = np.indices(units.shape).reshape(2, -1)
-        for _ in range(_MOST_TRIES):
-            here, moved = points[owners, columns], points[owners]
-            steps = _STEP * np.where(logarithmic[columns], 1, units[owners, columns])
-            steps = (here + np.maximum(steps, 1e3 * np.spacing(np.abs(here)))) - here
-            moved[np.arange(len(moved)), columns] += steps
-            bends[owners, columns] = (slopes(moved) - at[owners]) / steps[:, None]
-            change = 1 / np.sqrt(np.abs(bends[owners, columns, columns])) / units[owners, columns]
-            units[owners, columns] *= np.nan_to_num(change, nan=0).clip(1e-6, 1e4)
-            again = ~logarithmic[columns] & ~((change < _TOLERATED) & (change > 1 / _TOLERATED))
-            if not len(owners := owners[again]):
-                break
-            columns = columns[again]
-        if len(points):
-            self._units = np.minimum(units[0], np.where(logarithmic, 1, 1e100)).clip(1e-100)
-        return bends
+        differences = Differences(
+            lambda at: self.totals(at, nodes, True, keep=False)[:, 1:],
+            self.layout.logarithmic,
+            len(self.joint.factors[0].rows),
+        )
+        if usable.any() and basis is None:
+            bends[usable], self._units = differences.hessians(
+                points[usable], gradient[usable], self._units
+            )
+        elif usable.any() and basis is not None:
+            moves = np.broadcast_to(basis, (len(points), *basis.shape[-2:])).mT[usable]
+            owners = points[usable].repeat(moves.shape[1], axis=0)
+            along = differences.along(owners, moves.reshape(-1, size), self._units)
+            bends[usable] = along.reshape(moves.shape).mT
+        return value, gradient, bends

@@ -11,9 +11,10 @@ from mlefit._backend.latent_kernels import Bound
 from mlefit._base import Array
 from mlefit._likelihood.marginal.joint import Factor, Joint
 
-_MOST_STEPS, _ROUGH_STEPS = 80, 4
+_MOST_STEPS, _ROUGH_STEPS, _REFINEMENTS = 80, 4, 8
 # Squared lengths of a step, in conditional standard deviations.
 _ARRIVED, _NEAR, _ROUGHLY, _FAR = 1e-20, 1e-7, 1e-2, 100.0
+_LOST = 1e-13  # a gain that is this share of a height drowns in its rounding
 _SHORTEST = 1e-30  # share of a step
 
 
@@ -107,13 +108,17 @@ class Surface:
         )
         return start * self.spread(here.heights >= heights)
 
-    def modes(self, bounds: Sequence[Bound], start: Array, rough: bool = False) -> Modes:
+    def modes(
+        self, bounds: Sequence[Bound], start: Array, rough: bool = False, warm: bool = False
+    ) -> Modes:
         """Each group has a step length of its own, and each point leaves once all have arrived.
 
-        A `rough` search takes few steps, and makes do with where they end.
+        A `rough` search takes few steps, and makes do with where they end. A `warm` start is from
+        another point, and may turn out worse than none.
         """
         count, active, own = len(start), np.arange(len(start)), bounds
         most, close = (_ROUGH_STEPS, _ROUGHLY) if rough else (_MOST_STEPS, _ARRIVED)
+        most = min(most, _REFINEMENTS) if self.quadratic else most
         ends, found = start.copy(), np.zeros(count, dtype=bool)
         base, step, at, factorization = np.zeros_like(start), start, start, None
         height, before = np.full((count, self.count), -np.inf), np.full((count, self.count), np.inf)
@@ -124,11 +129,12 @@ class Surface:
                 factorization = Factorization(self.pattern, here.bowl)
             newton = factorization.solve(here.gradient)
             decrement, gain = self.by_group(newton * here.gradient), here.heights - height
-            far = not (iteration or self.quadratic or decrement.max() < _FAR) and start.any()
+            far = warm and not (iteration or self.quadratic or decrement.max() < _FAR)
             if far and not np.array_equal(nearer := self._nearer(own, start, here), start):
                 return self.modes(bounds, nearer, rough)
-            taken = np.isfinite(here.heights + decrement) & ((gain > 0) | (before < _NEAR))
-            settled = taken & ((decrement < close) | (decrement > before / 4) & (before < _NEAR))
+            near = before < _NEAR + _LOST * np.abs(here.heights)
+            taken = np.isfinite(here.heights + decrement) & ((gain > 0) | near)
+            settled = taken & ((decrement < close) | (decrement > before / 4) & near)
             if not factorization.definite.all():
                 proper = self.by_group(1 - factorization.definite) == 0
                 # A point that is level by symmetry may be a saddle.
