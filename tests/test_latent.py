@@ -243,6 +243,15 @@ def test_a_random_slope_does_not_depend_on_origin_or_units(shift, unit):
     assert fit.ok and found == pytest.approx([spread, error], rel=1e-3)
 
 
+def test_a_spread_of_zero_can_beat_a_maximum_inside():
+    y, se = [0.0, 0.02, -0.01, 4.0, -3.5, 3.0, -4.2], [0.02] * 3 + [1.3] * 4
+    model = own(lambda y, se, a, sd, u: log_normal(y, sd * u[a], se))
+    exact = [stats.norm.logpdf(y, 0, np.hypot(se, sd)).sum() for sd in (0, 0.7, 2, 9)]
+    assert exact[0] > exact[2] > max(exact[1], exact[3])
+    data = {"y": y, "se": se, "a": np.arange(7)}
+    assert problems(model, data, start={"sd": 2}) == [("at_bound", "sd")]
+
+
 def test_dates_are_labels():
     days = np.datetime64("2020-01-01") + A.astype("timedelta64[D]")
     assert ml.fit(mixed, DATA | {"a": days}).loglik == pytest.approx(ml.fit(mixed, DATA).loglik)
@@ -272,6 +281,16 @@ def test_the_verdict():
     tied = {"y": groups * (2 + x) + np.tile([1, -1], 30), "g": groups, "x": x}
     found = problems(ml.regression(normal, mu="x + (x | g)"), tied)
     assert found == [("at_bound", "mu_g_correlation[Intercept,x]", "mu_g_correlation[x,Intercept]")]
+
+
+def test_a_level_mode_does_not_spoil_the_rule():
+    """A group of zeros alone has a convex stretch, which here cancels the prior's curvature."""
+    model = ml.regression(ml.zero_inflated(poisson), mu="(1 | a)")
+    for mu in np.linspace(0.2, 1.4, 13):
+        rows = lambda u, mu=mu: np.full(5, np.log(0.4 + 0.6 * np.exp(-np.exp(min(mu + u, 9)))))
+        values = {"mu": mu, "mu_a_sd": 1, "zero_probability": 0.4}
+        found = ml.loglik(model, {"y": [0] * 5, "a": [0] * 5}, values)
+        assert found == pytest.approx(by_quadrature(rows, [0] * 5), abs=2e-3)
 
 
 def test_a_second_mode_is_reported():

@@ -16,6 +16,7 @@ _NEAR_THE_ENDS = np.array([-3.0, 3.0])  # logits
 _LOPSIDED = 0.2  # the gap between the falls one standard error out, each about 0.5
 _FAR_OUT, _FAR_IN_LOGS = 30.0, 5.0  # in standard errors, and at most
 _VAGUE, _SHRUNK = 0.2, 3.5  # a standard error and a step, in logs
+_VANISHING = 5.0  # in logs
 _ADAPTING = 12  # iterations
 _ROUGH = 3  # hills, which show that there are more between the places looked at
 _FIRST_PARTS, _LATER_PARTS = 8, 3  # into which a gap between places is cut
@@ -50,6 +51,14 @@ def far_sides(likelihood: Likelihood, point: Array, basis: Array) -> Array:
     reaches = zip(own, _reaches(likelihood, basis)[own])
     places = [(k, point[k] + side * reach) for k, reach in reaches for side in (-1, 1)]
     return _adapted(likelihood, point, places)
+
+
+def edges(likelihood: Likelihood, point: Array, coordinates: Array) -> Array:
+    """Like `far_ends`, with one scale all but gone, or one correlation all but complete."""
+    alone = likelihood.layout.owners >= 0
+    places = [(k, point[k] - _VANISHING) for k in np.flatnonzero(coordinates & alone).tolist()]
+    tied = np.flatnonzero(coordinates & ~alone).tolist()
+    return _adapted(likelihood, point, places + [(k, end) for k in tied for end in _NEAR_THE_ENDS])
 
 
 def narrowed(likelihood: Likelihood, point: Array, basis: Array) -> Array:

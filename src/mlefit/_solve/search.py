@@ -129,9 +129,11 @@ class Search:
         """Whether the likelihood knows where other maxima could be, and all starts there agree."""
         if not self.heights or self.heights[0] == -np.inf:
             return False
-        if (starts := self.likelihood.telling_starts(self.ends[0].points[0])) is None:
+        if (starts := self.likelihood.telling_starts(point := self.ends[0].points[0])) is None:
             return False
-        self.climb(starts)
+        edges = scans.edges(self.likelihood, point, np.ptp(starts, axis=0) > 0)
+        rivals = self.likelihood.values(edges) > self.heights[0] - WORTH_FINISHING
+        self.climb(np.concatenate([starts, edges[rivals]]))
         return self.is_unanimous()
 
     def run(self, first: Array | None) -> None:

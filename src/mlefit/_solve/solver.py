@@ -12,8 +12,9 @@ from mlefit._likelihood.exactness import integration_error
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.candidates import Candidates
 from mlefit._solve.choice import best_of, distinct
+from mlefit._solve.integrals import check_smoothness, with_enough_nodes
 from mlefit._solve.maximum import maximize
-from mlefit._solve.nodes import check_smoothness, refine_at, with_enough_nodes
+from mlefit._solve.nodes import refine_at
 from mlefit._solve.objective import run_optimizer
 from mlefit._threads import serial_blas
 from mlefit._verdict.diagnosis import unconverged

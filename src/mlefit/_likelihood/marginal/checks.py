@@ -47,15 +47,13 @@ def _next_term(integral: Integral, bounds: Sequence[Bound], modes: Modes) -> Arr
 
 def laplace_shift(marginal: Marginal, point: Array, basis: Array) -> Array:
     """How far the next term would move a maximum, along each direction of its basis."""
-    if all(integral.quadratic for integral in marginal.integrals):
-        return np.zeros(basis.shape[1])
     points = point + _STEP * np.r_[np.zeros((1, len(point))), basis.T]
     terms = np.sum([np.concatenate(own) for own in marginal.each(points, _next_term)], axis=0)
     return (terms[1:] - terms[0]) / _STEP
 
 
-def _second_modes(integral: Integral, bounds: Sequence[Bound], modes: Modes) -> int:
-    rng, rivalled = np.random.default_rng(0), np.zeros(integral.count, dtype=bool)
+def _second_modes(integral: Integral, bounds: Sequence[Bound], modes: Modes) -> float:
+    rng, farthest = np.random.default_rng(0), 0.0
     errors = np.sqrt(modes.factorization.inverse()[:, : integral.size])
     spread = np.where(integral.joint.standard, 1, np.sqrt(np.mean(modes.values**2 + errors**2)))
     for start in _OTHER_STARTS:
@@ -63,15 +61,13 @@ def _second_modes(integral: Integral, bounds: Sequence[Bound], modes: Modes) -> 
         gaps = np.maximum.reduceat(np.abs(other.values - modes.values) / errors, integral.starts, 1)
         level = integral.by_group((other.expansion.gradient * errors) ** 2) < _NEGLIGIBLE**2
         high = other.expansion.heights > modes.expansion.heights + np.log(_NEGLIGIBLE)
-        rivalled |= ((gaps > _APART) & level & high)[0]
-    return int(rivalled.sum())
+        farthest = gaps[(gaps > _APART) & level & high].max(initial=farthest)
+    return farthest
 
 
-def count_second_modes(marginal: Marginal, point: Array) -> int:
-    """The groups in which other starts lead to another mode that has mass."""
-    if all(integral.quadratic for integral in marginal.integrals):
-        return 0
-    return sum(marginal.at(point, _second_modes))
+def farthest_second_mode(marginal: Marginal, point: Array) -> float:
+    """In conditional standard deviations, of those with mass that other starts lead to; or 0."""
+    return max(marginal.at(point, _second_modes))
 
 
 def share_with_kinks(integral: Integral, point: Array, fixed: Array) -> float:

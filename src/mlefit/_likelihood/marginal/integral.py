@@ -20,6 +20,8 @@ from mlefit._likelihood.marginal.modes import Modes, Surface, weighted
 NUMBERS = 2**15  # in each array of a pass
 MOST_IN_QUADRATURE = 3  # latent values in a group
 
+_WIDEST = 1.3  # of the nodes' spread, for a standard normal value
+
 
 class _Adjoints(NamedTuple):
     """The derivatives of the log of the integral in what the nodes depend on."""
@@ -35,6 +37,16 @@ def gauss_hermite(count: int, dimensions: int) -> tuple[Array, Array]:
     nodes, weights = scipy.special.roots_hermitenorm(count)
     grid = np.indices((count,) * dimensions).reshape(dimensions, -1).T
     return nodes[grid], np.log(weights / weights.sum())[grid].sum(axis=1)
+
+
+def _inverse_roots(blocks: Array) -> Array:
+    """By Gram-Schmidt, since LAPACK is slow on so many small matrices."""
+    root, unit = np.zeros_like(blocks), np.eye(blocks.shape[-1])
+    for k in range(len(unit)):
+        leans = np.vecdot(root.mT, blocks[..., None, k, :])
+        column = unit[k] - np.vecdot(root, leans[..., None, :])
+        root[..., k] = column / np.sqrt(blocks[..., k, k] - np.vecdot(leans, leans))[..., None]
+    return root
 
 
 class Integral(Surface):
@@ -95,12 +107,13 @@ class Integral(Surface):
         blocks = np.tile(unit, (len(modes.found), self.count, 1, 1))
         blocks[:, self.paired] = modes.expansion.bowl.take(self.ties, 1)
         blocks[~modes.found] = unit
-        root = np.zeros_like(blocks)  # Gram-Schmidt, since LAPACK is slow on so many small ones
-        for k in range(len(unit)):
-            leans = np.vecdot(root.mT, blocks[..., None, k, :])
-            column = unit[k] - np.vecdot(root, leans[..., None, :])
-            root[..., k] = column / np.sqrt(blocks[..., k, k] - np.vecdot(leans, leans))[..., None]
-        return root
+        roots, standard = _inverse_roots(blocks), np.zeros(self.filled.shape)
+        standard[self.filled] = self.joint.standard
+        # Where the rows' curvature cancels the prior's, a mode says little of the width.
+        wide = (np.vecdot(roots, roots) * standard > _WIDEST**2).any(axis=2)
+        if wide.any():
+            roots[wide] = _inverse_roots((blocks + standard[:, None] * unit)[wide])
+        return roots
 
     def _at_nodes(
         self, bounds: Sequence[Bound], modes: Modes, roots: Array, nodes: int, sloped: bool
@@ -149,7 +162,7 @@ class Integral(Surface):
                 own = own.reshape(len(some), points, *own.shape[1:])
                 means[k] = means[k] + np.einsum("npvr,npr->pvr", own, shares)
         value = (np.log(total) + modes.expansion.heights).sum(axis=1)
-        value -= modes.factorization.log_det / 2
+        value += np.log(roots.diagonal(axis1=2, axis2=3)).sum(axis=(1, 2))
         if not sloped:
             return value, None
         moments = moments.reshape(-1, points, self.size) / self.spread(total)
