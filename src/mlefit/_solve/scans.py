@@ -1,11 +1,11 @@
 """Look out from a maximum along each coordinate, for hills that no climb has visited."""
 
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._climb.ascent import ascend
+from mlefit._climb.ascent import Peaks, ascend
 from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve.options import Options
 
@@ -53,12 +53,22 @@ def far_sides(likelihood: Likelihood, point: Array, basis: Array) -> Array:
     return _adapted(likelihood, point, places)
 
 
-def edges(likelihood: Likelihood, point: Array, coordinates: Array) -> Array:
-    """Like `far_ends`, with one scale all but gone, or one correlation all but complete."""
+def edges(likelihood: Likelihood, point: Array, coordinates: Array, floor: float) -> Array:
+    """Like `far_ends`, with one scale all but gone or one correlation all but complete.
+
+    Only those that rise above a `floor` are kept.
+    """
     alone = likelihood.layout.owners >= 0
     places = [(k, point[k] - _VANISHING) for k in np.flatnonzero(coordinates & alone).tolist()]
     tied = np.flatnonzero(coordinates & ~alone).tolist()
-    return _adapted(likelihood, point, places + [(k, end) for k in tied for end in _NEAR_THE_ENDS])
+    places += [(k, end) for k in tied for end in _NEAR_THE_ENDS]
+    if not places:
+        return np.zeros((0, len(point)))
+    first = _held_at(likelihood, point, places, 0)
+    # A climb seldom gains more than twice what Newton's step foresees, even on an exponential.
+    hopeful = compress(places, ~(first.value + first.distance**2 < floor))
+    ends = _adapted(likelihood, point, list(hopeful))
+    return ends[likelihood.values(ends) > floor]
 
 
 def narrowed(likelihood: Likelihood, point: Array, basis: Array) -> Array:
@@ -76,10 +86,16 @@ def _reaches(likelihood: Likelihood, basis: Array) -> Array:
 def _adapted(likelihood: Likelihood, point: Array, places: list[tuple[int, float]]) -> Array:
     if not places:
         return np.zeros((0, len(point)))
+    return _held_at(likelihood, point, places, _ADAPTING).points
+
+
+def _held_at(
+    likelihood: Likelihood, point: Array, places: list[tuple[int, float]], steps: int
+) -> Peaks:
     coordinates, values = np.transpose(places)[:, :, None]
     held = np.arange(len(point)) == coordinates
     starts = np.where(held, values, point)
-    return ascend(likelihood, starts, None, held, max_iterations=_ADAPTING, tolerance=1.0).points
+    return ascend(likelihood, starts, None, held, max_iterations=steps, tolerance=1.0)
 
 
 def _gentle_sides(likelihood: Likelihood, point: Array, basis: Array) -> list[tuple[int, float]]:

@@ -131,9 +131,8 @@ class Search:
             return False
         if (starts := self.likelihood.telling_starts(point := self.ends[0].points[0])) is None:
             return False
-        edges = scans.edges(self.likelihood, point, np.ptp(starts, axis=0) > 0)
-        rivals = self.likelihood.values(edges) > self.heights[0] - WORTH_FINISHING
-        self.climb(np.concatenate([starts, edges[rivals]]))
+        moved, floor = np.ptp(starts, axis=0) > 0, self.heights[0] - WORTH_FINISHING
+        self.climb(np.concatenate([starts, scans.edges(self.likelihood, point, moved, floor)]))
         return self.is_unanimous()
 
     def run(self, first: Array | None) -> None:

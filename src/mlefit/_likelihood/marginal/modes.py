@@ -15,6 +15,7 @@ _MOST_STEPS, _ROUGH_STEPS, _REFINEMENTS = 80, 4, 8
 # Squared lengths of a step, in conditional standard deviations.
 _ARRIVED, _NEAR, _ROUGHLY, _FAR = 1e-20, 1e-7, 1e-2, 100.0
 _LOST = 1e-13  # a gain that is this share of a height drowns in its rounding
+_WORTH_DROPPING = 8192  # rows times points that have arrived, while others have not
 _SHORTEST = 1e-30  # share of a step
 
 
@@ -142,6 +143,12 @@ class Surface:
                 settled, decrement = settled & proper, np.where(proper, decrement, np.inf)
             arrived = settled.all(axis=1)
             done = arrived | (length.min(axis=1) < _SHORTEST) | (iteration == most)
+            if (
+                not done.all()
+                and done.sum() * self.n_rows < _WORTH_DROPPING
+                and arrived[done].all()
+            ):
+                done[:] = False
             if done.any():
                 ends[active[done]], found[active[done]] = at[done], (arrived | rough)[done]
                 if done.all():
