@@ -4,10 +4,11 @@ import difflib
 import importlib
 import warnings
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from sys import _getframe
 from types import ModuleType
 from typing import Any
+
+_NOT_THE_USERS = "mlefit", "contextlib", "functools"
 
 
 class DataError(ValueError):
@@ -24,8 +25,8 @@ class FitWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Emit a `FitWarning` that points at the user's own line."""
-    package, frame, level = str(Path(__file__).parent), _getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    frame, level = _getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FitWarning, stacklevel=level)
 

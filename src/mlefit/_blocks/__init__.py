@@ -4,6 +4,7 @@ from mlefit._blocks.censoring import censored
 from mlefit._blocks.histograms import binned
 from mlefit._blocks.mixtures import mixture
 from mlefit._blocks.naming import rename
+from mlefit._blocks.ordinal import ordinal
 from mlefit._blocks.predictors import regression
 from mlefit._blocks.sums import combine, penalized
 from mlefit._blocks.truncation import normalized, truncated
@@ -18,6 +19,7 @@ __all__ = [
     "hurdle",
     "mixture",
     "normalized",
+    "ordinal",
     "penalized",
     "regression",
     "rename",

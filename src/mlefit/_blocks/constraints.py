@@ -112,7 +112,7 @@ class Contrasts(Constraint):
     @property
     def _known(self) -> Array:
         known = np.full(self.shape, np.nan)
-        known[0] = 0
+        known[..., 0, :] = 0
         for index, value in self.held:
             known.flat[index] = value
         return known
@@ -125,13 +125,13 @@ class Contrasts(Constraint):
         return jnp.asarray(np.nan_to_num(self._known)).at[np.isnan(self._known)].set(free)
 
     def unconstrain(self, value: Array) -> Array:
-        return value[np.isnan(self._known)] + (np.nan if value[0].any() else 0)
+        return value[np.isnan(self._known)] + (np.nan if value[..., 0, :].any() else 0)
 
     def describe(self) -> str:
         return "a matrix whose first row, for the baseline level, is zero"
 
     def fix(self, values: Array) -> Constraint:
-        if np.nan_to_num(values[0]).any():
+        if np.nan_to_num(values[..., 0, :]).any():
             raise ModelError(f"The fixed entries cannot belong to {self.describe()}.")
         at = np.flatnonzero(~np.isnan(values))
         return replace(self, held=tuple((int(i), float(values.flat[i])) for i in at))

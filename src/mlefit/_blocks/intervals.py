@@ -110,7 +110,7 @@ def censor(model: Model, how: Censoring | None) -> Model:
         log_membership=model.log_membership and rule(_log_membership, model, how),
         response_interval=how,
         uncensored=model,
-        **passed_on(whole, ["quantile", "row_parameters", "log_between"]),
+        **passed_on(whole, ["quantile", "mean", "variance", "row_parameters", "log_between"]),
     )
 
 

@@ -13,6 +13,7 @@ from mlefit._base import Array
 from mlefit._blocks.components import PROPORTIONS, Group, mixture_starts
 from mlefit._blocks.constraints import copies
 from mlefit._blocks.intervals import beneath, censor, log_observed
+from mlefit._blocks.moments import mean_of, variance_of
 from mlefit._blocks.rules import (
     EXACT,
     INTERVAL,
@@ -143,6 +144,7 @@ def _mix(groups: Groups) -> Model:
     optional = merged(*(model.optional_columns for model in models))
     check_names((name for name, _ in parameters), columns + optional, "mixture")
     tails = all(has_tails(model) for model in models)
+    moments = any(model.mean for model in models)
     titles = (g.model.name + (f", {g.count}" if g.count > 1 else "") for g in groups)
     regressed = any(model.row_parameters for model in models)
     return Model(
@@ -152,9 +154,11 @@ def _mix(groups: Groups) -> Model:
         name=f"mixture({listing(titles)})",
         optional_columns=tuple(name for name in optional if name not in columns),
         infinite_columns=merged(*(model.infinite_columns for model in models)),
+        missing_columns=merged(*(model.missing_columns for model in models)),
         designs=merged(*(model.designs for model in models)),
         response=models[0].response,
         discrete=models[0].discrete,
+        ranked=any(model.ranked for model in models),
         multivariate=all(model.multivariate for model in models),
         start=rule(mixture_starts, groups),
         support=rule(_support, groups) if any(model.support for model in models) else None,
@@ -163,6 +167,8 @@ def _mix(groups: Groups) -> Model:
         log_cdf=rule(_log_tail, groups, False) if tails else None,
         log_survival=rule(_log_tail, groups, True) if tails else None,
         quantile=rule(_quantile, groups) if tails else None,
+        mean=rule(_mean, groups) if moments else None,
+        variance=rule(_variance, groups) if moments else None,
         row_parameters=rule(_row_parameters, groups) if regressed else None,
         log_membership=rule(_log_membership, groups),
     )
@@ -187,7 +193,7 @@ def _over_copies(group: Group, row: Row, function: Callable[[Model, Row], Any]) 
 
 def _weighted(groups: Groups, row: Row, function: Callable[[Model, Row], Any]) -> jax.Array:
     """Each component's log-probability of something, times its proportion."""
-    terms = jnp.concatenate([_over_copies(group, needing(row), function) for group in groups])
+    terms = _each(groups, needing(row), function)
     if terms.ndim != 1:
         raise ModelError("Each component of ml.mixture must return one number for a row.")
     proportions = as_float(row[PROPORTIONS])
@@ -221,6 +227,19 @@ def _quantile(groups: Groups, probability: Real, row: Row) -> jax.Array:
         return _log_tail(groups, False, at), _log_tail(groups, True, at)
 
     return invert(tails, probability, discrete=bool(groups[0].model.discrete))
+
+
+def _each(groups: Groups, row: Row, function: Callable[[Model, Row], Any]) -> jax.Array:
+    return jnp.concatenate([_over_copies(group, row, function) for group in groups])
+
+
+def _mean(groups: Groups, row: Row) -> jax.Array:
+    return as_float(row[PROPORTIONS]) @ _each(groups, row, mean_of)
+
+
+def _variance(groups: Groups, row: Row) -> jax.Array:
+    between = (_each(groups, row, mean_of) - _mean(groups, row)) ** 2
+    return as_float(row[PROPORTIONS]) @ (_each(groups, row, variance_of) + between)
 
 
 def _draw(groups: Groups, key: jax.Array, row: Row) -> Any:

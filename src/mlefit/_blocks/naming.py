@@ -83,6 +83,7 @@ def _renamed(model: Model, names: Names) -> Model:
         columns=each(model.columns),
         optional_columns=each(model.optional_columns),
         infinite_columns=each(model.infinite_columns),
+        missing_columns=each(model.missing_columns),
         response=names.get(model.response, model.response),
         support_description=description,
         yields=each(model.yields),

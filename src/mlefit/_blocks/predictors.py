@@ -1,5 +1,6 @@
 """A model whose parameters depend on other columns, through linear predictors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from mlefit._blocks.formulas.design import Formula, parse
 from mlefit._blocks.formulas.groups import split_random
 from mlefit._blocks.intervals import inside_censoring
 from mlefit._blocks.least_squares import least_squares
+from mlefit._blocks.links import Link, linked
 from mlefit._blocks.naming import with_response
 from mlefit._blocks.rules import (
     EXACT,
@@ -30,7 +32,7 @@ from mlefit._blocks.rules import (
     supported,
 )
 from mlefit._errors import ModelError, suggestion
-from mlefit._model.constraints import Constraint, Interval, real, to_free
+from mlefit._model.constraints import Constraint, Interval, Origin, real, to_free
 from mlefit._model.model import Model
 from mlefit._model.vectors import Simplex
 from mlefit.special._derivatives import as_float
@@ -54,14 +56,27 @@ Parsed = tuple[Formula, tuple[Effects, ...]]
 _USUAL_SPREAD = 0.5  # of random effects, on the scale of a log or of the model's own scale
 
 
-def regression(model: Model, response: str | None = None, /, **formulas: str) -> Model:
+def regression(
+    model: Model,
+    response: str | None = None,
+    /,
+    *,
+    links: Mapping[str, str] | None = None,
+    **formulas: str,
+) -> Model:
     """Give parameters formulas: `regression(normal, "height", mu="age + C(site)", sigma="age")`.
 
     Each such parameter keeps its name and becomes its labelled coefficients, on the scale that
     suits its constraint: as it is if real, the log if positive, the log-odds if in an interval,
     and the log-odds against the first entry if a simplex. A term `offset(...)` has its coefficient
     held at 1, and one such as `(1 + x | g)` adds random effects. `response` names the response's
-    column, if not the model's own name for it.
+    column, if not the model's own name for it. `links` gives parameters another scale: "probit",
+    "cloglog", "logit", "log" or "identity".
+
+    >>> doses = {"dose": [1, 2, 3, 4], "y": [2, 7, 13, 18], "trials": 20}
+    >>> probit = ml.regression(ml.distributions.binomial, p="dose", links={"p": "probit"})
+    >>> ml.fit(probit, doses).estimates["p"].round(2)
+    array([-2.09,  0.84])
     """
     model = with_response(independent(model, "regression"), response)
     if not formulas:
@@ -71,16 +86,24 @@ def regression(model: Model, response: str | None = None, /, **formulas: str) ->
         if name not in model.estimated:
             known = suggestion(name, list(model.estimated))
             raise ModelError(f"{model.name} has no parameter {name!r}. {known}")
-    parsed = {name: _parse(name, text) for name, text in formulas.items()}
-    return inside_censoring(model, lambda latent: _regress(latent, parsed))
+    if not isinstance(links := links or {}, Mapping) or not links.keys() <= formulas.keys():
+        raise ModelError(
+            "links must be a dict whose keys have formulas, such as "
+            f'{{"{next(iter(formulas))}": "log"}}; got {links!r}.'
+        )
+    parsed = {name: _parse(name, text, model.parameters[name]) for name, text in formulas.items()}
+    chosen = {name: linked(name, model.parameters[name], link) for name, link in links.items()}
+    return inside_censoring(model, lambda latent: _regress(latent, parsed, chosen))
 
 
-def _parse(name: str, text: object) -> Parsed:
+def _parse(name: str, text: object, constraint: Constraint) -> Parsed:
     fixed, random = split_random(text.strip(" ~")) if isinstance(text, str) else (text, [])
-    return parse(name, fixed), tuple(Effects.of(name, term) for term in random)
+    formula = parse(name, fixed)
+    formula = formula.without_level() if isinstance(constraint, Origin) else formula
+    return formula, tuple(Effects.of(name, term) for term in random)
 
 
-def _regress(model: Model, formulas: dict[str, Parsed]) -> Model:
+def _regress(model: Model, formulas: dict[str, Parsed], chosen: Mapping[str, Constraint]) -> Model:
     built = {name for design in model.designs for name in design.outputs}
     parameters, links, designs = dict(model.parameters), [], list[Any]()
     for name, (formula, effects) in formulas.items():
@@ -103,7 +126,7 @@ def _regress(model: Model, formulas: dict[str, Parsed]) -> Model:
             check_names(one.parameters, parameters, "regression")
             parameters |= one.parameters
         described = formula.matrix, formula.offset, formula.intercept, effects
-        links.append(Predictor(name, link, *described))
+        links.append(Predictor(name, chosen.get(name, link), *described))
         designs += own
     predictors = tuple(links)
     columns = merged(model.columns, *(design.outputs for design in designs))
@@ -119,7 +142,7 @@ def _regress(model: Model, formulas: dict[str, Parsed]) -> Model:
         columns=columns,
         designs=merged(model.designs, designs),
         start=model.start and rule(_start, model, predictors),
-        uncensored=model.uncensored and _regress(model.uncensored, formulas),
+        uncensored=model.uncensored and _regress(model.uncensored, formulas, chosen),
         **passed_on(model, ["support", "response_interval"]),
         **rules,
     )
@@ -127,6 +150,8 @@ def _regress(model: Model, formulas: dict[str, Parsed]) -> Model:
 
 def _coefficients(name: str, old: Constraint, formula: Formula) -> tuple[Constraint, Constraint]:
     """The constraint that serves as the link, and the one on the coefficients."""
+    if isinstance(old, Origin) and formula.intercept:  # which is then its only term
+        return old, replace(old, shape=(formula.matrix,))
     if isinstance(old, Interval):
         return old, real((*old.shape, formula.matrix))
     if isinstance(old, Copies) and isinstance(old.each, Interval):
@@ -155,7 +180,9 @@ def _with_values(predictors: Predictors, row: Row) -> Row:
             linear += effects.value(row)
         if isinstance(link, Interval):
             values[name] = replace(link, shape=linear.shape).constrain(linear)
-            exact |= {name: linear} if link.bounds() == (0, 1) else {}
+            if link.bounds() == (0, 1):
+                log_odds = link.log_odds(linear) if isinstance(link, Link) else linear
+                exact |= {} if log_odds is None else {name: log_odds}
         elif isinstance(link, Simplex):
             values[name] = jax.nn.softmax(linear)
         else:
@@ -177,7 +204,7 @@ def _start(model: Model, predictors: Predictors, columns: Row) -> list[Row]:
     y, first = columns[model.response], next(iter(model.parameters))
     for predictor in predictors:
         # By convention the first parameter is the location, if any is.
-        if predictor.name == first and model.parameters[first] == real() and y.ndim == 1:
+        if predictor.name == first and predictor.link == real() and y.ndim == 1:
             return [*_from_least_squares(model, predictors, predictor, columns), *found]
     return found
 
@@ -206,11 +233,11 @@ def _constant(predictors: Predictors, start: Row, columns: Row) -> Row:
         if value.ndim < len(link.shape) or not np.isfinite(value).all():
             continue
         if isinstance(link, Interval):
-            free = to_free(value, link.low, link.high)
+            free = link.linear(value) if isinstance(link, Link) else to_free(value, *link.bounds())
+        elif isinstance(link, Simplex):
+            free = np.log(value / value[..., :1])
         else:
-            free = (
-                np.log(value / value[0]) if isinstance(link, Simplex) else link.unconstrain(value)
-            )
+            free = link.unconstrain(value)
         coefficients = np.multiply.outer(free, _unit(predictor, columns))
         if predictor.offset:
             coefficients -= _project(predictor, columns[predictor.offset], columns)

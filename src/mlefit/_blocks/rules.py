@@ -25,7 +25,7 @@ Row = dict[str, Any]
 
 EXACT, NEEDED, INTERVAL = NOTES = "_exact", "_needed", "_interval"
 ROW_RULES = (
-    *("log_density", "sampler", "log_cdf", "log_survival", "quantile"),
+    *("log_density", "sampler", "log_cdf", "log_survival", "quantile", "mean", "variance"),
     *("row_parameters", "log_membership", "log_between", "log_counts"),
 )
 

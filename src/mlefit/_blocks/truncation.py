@@ -107,6 +107,8 @@ def _truncate(model: Model, window: Window, block: str) -> Model:
         log_survival=rule(_log_survival, model, window),
         log_between=rule(_log_between, model, window),
         quantile=rule(_quantile, model, window),
+        mean=None,
+        variance=None,
         log_membership=model.log_membership and rule(_log_membership, model, window),
         **passed_on(model, ["start", "row_parameters"]),
     )

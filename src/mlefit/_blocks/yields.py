@@ -62,6 +62,7 @@ def extended(**components: Model) -> Model:
         name=f"extended({listing(components)})",
         optional_columns=tuple(name for name in optional if name not in columns),
         infinite_columns=merged(*(model.infinite_columns for model in models)),
+        missing_columns=merged(*(model.missing_columns for model in models)),
         designs=merged(*(model.designs for model in models)),
         response=first.response,
         discrete=known[0] if known else None,

@@ -9,6 +9,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._blocks.completion import completed
 from mlefit._blocks.intervals import inside_censoring, log_observed
+from mlefit._blocks.moments import mean_of, variance_of
 from mlefit._blocks.rules import (
     EXACT,
     INTERVAL,
@@ -83,6 +84,8 @@ def _with_zeros(model: Model, block: str) -> Model:
         log_survival=rule(_log_tail, model, excludes, True) if tails else None,
         log_between=None,
         quantile=quantile,
+        mean=rule(_mean, model, excludes),
+        variance=rule(_variance, model, excludes),
         row_parameters=model.row_parameters and rule(_row_parameters, model),
         log_membership=None if block == "hurdle" else rule(_log_membership, model),
     )
@@ -153,6 +156,15 @@ def _continuous_quantile(model: Model, probability: Real, row: Row) -> jax.Array
     is_zero = (probability >= negative) & (probability <= negative + zeros)
     within = jnp.where(probability < negative, probability, probability - zeros) / (1 - zeros)
     return jnp.where(is_zero, 0.0, call(model, "quantile", row, jnp.where(is_zero, 0.5, within)))
+
+
+def _mean(model: Model, excludes: bool, row: Row) -> jax.Array:
+    return jnp.exp(_log_scale(model, excludes, row)) * mean_of(model, row)
+
+
+def _variance(model: Model, excludes: bool, row: Row) -> jax.Array:
+    scale = jnp.exp(_log_scale(model, excludes, row))
+    return scale * (variance_of(model, row) + (1 - scale) * mean_of(model, row) ** 2)
 
 
 def _draw(model: Model, key: jax.Array, row: Row) -> Any:

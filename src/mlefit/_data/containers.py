@@ -182,7 +182,8 @@ def _read_pandas(name: str, source: Any) -> Column:
         return _read_array(name, source.to_numpy())
     array = getattr(source, "array", source)
     if isinstance(dtype, pandas.CategoricalDtype):
-        return categories(array.codes, dtype.categories.tolist(), declared=True, ordered=True)
+        column = categories(array.codes, dtype.categories.tolist(), declared=True, ordered=True)
+        return replace(column, ordered=dtype.ordered)
     if isinstance(dtype, pandas.ArrowDtype):
         return _read_arrow(name, array.__arrow_array__())
     if isinstance(array, pandas.arrays.NumpyExtensionArray) or (

@@ -26,7 +26,7 @@ def complete_rows(
         floats = column.values.dtype == float
         if surely_finite(column.values) if floats else column.gaps is None:
             continue
-        if len(rows := missing_rows(column)):
+        if len(rows := unmeant_gaps(model, key, column)):
             if missing == "raise" or model.joint:
                 raise _missing_error(model, titles[key], column, name_rows(rows))
             unwanted.append(rows)
@@ -56,11 +56,19 @@ def complete_rows(
     return np.delete(np.arange(length), np.concatenate(unwanted)), dropped
 
 
+def unmeant_gaps(model: Model, key: str, column: Column) -> Array:
+    """The rows with a missing entry, unless the model takes those as they are."""
+    meant = key in model.missing_columns and column.values.dtype == float
+    return np.zeros(0, dtype=int) if meant else missing_rows(column)
+
+
 def _missing_error(model: Model, title: str, column: Column, rows: str) -> DataError:
     blanks = any(isinstance(level, str) and not level.strip() for level in column.levels)
     remedy = 'Fill them in, or pass missing="drop" to leave such rows out.'
     if model.joint:
-        remedy = "A joint model cannot skip rows: fill them in, or model the gaps."
+        remedy = "A joint model cannot skip rows: fill them in."
+    if title in model.columns and column.values.dtype == float:
+        remedy += f" If the density expects them, use model.replace(missing_columns=({title!r},))."
     return DataError(
         f"Column {title!r} has missing values in {rows}. "
         f"{'Blank text counts as missing. ' * blanks}{remedy}"

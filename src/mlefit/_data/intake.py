@@ -16,7 +16,7 @@ from mlefit._data.columns import (
     rows_where,
 )
 from mlefit._data.containers import read_column
-from mlefit._data.gaps import complete_rows
+from mlefit._data.gaps import complete_rows, unmeant_gaps
 from mlefit._data.levels import encode, recode
 from mlefit._data.selection import GROUPS, WEIGHTS, check_indexes, equal_lengths, select, unstack
 from mlefit._data.sparse import same_values
@@ -124,7 +124,7 @@ def regroup(model: Model, table: Table, groups: Any) -> Table:
             f"The cluster label is missing in {table.name_rows(lost)}. Fill it in, or pass "
             'cluster= to ml.fit with missing="drop".'
         )
-    if any(len(missing_rows(column)) for column in columns.values()):
+    if any(len(unmeant_gaps(model, *item)) for item in columns.items()):
         raise DataError(_CHANGED)
     fresh = _with_columns(model, table, columns, table.labels)[1]
     fresh = with_bin_summaries(model, fresh, None)
@@ -201,6 +201,8 @@ def _with_columns(
     for name in model.columns + model.optional_columns:
         if (column := columns.get(name)) is None:
             continue
+        if model.ranked and name == model.response and len(column):
+            column = _as_ranks(name, column, name in levels)
         if column.kind != "category" or not len(column):
             values[name] = _numbers(model, name, column)
             if column.labels:
@@ -217,6 +219,19 @@ def _with_columns(
             values[name], labels[name] = aligned_copy(codes), tuple(map(str, found))
     booleans = frozenset(name for name in values if columns[name].kind == "boolean")
     return model, replace(table, columns=values, labels=labels, booleans=booleans)
+
+
+def _as_ranks(name: str, column: Column, known: bool) -> Column:
+    """Numbers as categories. Text has no order but the alphabet's, unless its type gives one."""
+    if column.kind != "category":
+        codes, found = encode(name, column)
+        return Column(codes, "category", levels=found)
+    if not (known or column.ordered) and any(isinstance(level, str) for level in column.levels):
+        raise DataError(
+            f"Column {name!r} does not say in which order {listing(column.levels)} go. Make it "
+            "pandas.Categorical(values, categories=[...], ordered=True) or a polars Enum."
+        )
+    return column
 
 
 def _numbers(model: Model, name: str, column: Column) -> Array:

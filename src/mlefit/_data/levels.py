@@ -35,7 +35,9 @@ def categories(
     blank = [isinstance(level, str) and not level.strip() for level in distinct]
     absent = np.array([*blank, True])[codes] if any(blank) else codes < 0
     gaps = np.asarray(absent) if absent.any() else None
-    return Column(np.asarray(codes), "category", None, tuple(distinct), declared, gaps)
+    return Column(
+        np.asarray(codes), "category", None, tuple(distinct), declared, gaps, False, ordered
+    )
 
 
 def _own_value(level: Any, among_text: bool) -> Hashable:

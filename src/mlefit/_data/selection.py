@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import narwhals as nw
@@ -23,6 +24,8 @@ def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
     """The column names and a way to get one, or None for a bare array."""
     if isinstance(data, Mapping):
         return [name for name in data if isinstance(name, str)], data.__getitem__
+    if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
+        return _by_rows(data)
     if isinstance(data, np.ndarray | list):
         fields = getattr(getattr(data, "dtype", None), "names", None)
         return (list(fields), data.__getitem__) if fields else None  # type: ignore[return-value]
@@ -44,6 +47,15 @@ def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
     return [str(name) for name in frame.columns], lambda name: frame.get_column(name).to_native()
 
 
+def _by_rows(rows: Sequence[Any]) -> tuple[list[str], Callable[[str], Any]]:
+    """A key that a row lacks is a missing value."""
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise DataError(f"Row {index} is a {type(row).__name__}, unlike row 0. Give a dict.")
+    names = [name for name in dict.fromkeys(chain.from_iterable(rows)) if isinstance(name, str)]
+    return names, lambda name: [row.get(name) for row in rows]
+
+
 def select(
     model: Model, data: Any, extras: Mapping[str, Any], variables: Sequence[str] | None = None
 ) -> tuple[dict[str, Any], dict[str, str]]:
@@ -56,10 +68,11 @@ def select(
     named = lookup(data)
     if named is None:
         names = [*dict.fromkeys([*names, *(k for d in model.designs for k in d.inputs(()))])]
+        names = names or [model.response]  # a formula of constants needs only the number of rows
         if len(names) != 1 or isinstance(data, str | None):
             raise DataError(
-                f"{model.name} needs the columns {listing(names)}. Pass a dict or a data frame "
-                f"with those names; got {type(data).__name__}."
+                f"{model.name} needs the column{'s' * (len(names) > 1)} {listing(names)}. Pass a dict "
+                f"or a data frame with those names; got {type(data).__name__}."
             )
         named = names[:1], lambda _: data
     available, get = named

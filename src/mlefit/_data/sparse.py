@@ -73,4 +73,8 @@ def stacked_rows(parts: Sequence[Matrix]) -> Matrix:
 
 def same_values(first: Matrix, second: Matrix) -> bool:
     """Whether two columns are equal, however each is held."""
-    return first.shape == second.shape and not (first != second).sum()
+    if first.shape != second.shape:
+        return False
+    if is_sparse(first) or is_sparse(second):
+        return not (first != second).sum()
+    return np.array_equal(first, second) or np.array_equal(first, second, equal_nan=True)

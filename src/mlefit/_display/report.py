@@ -137,6 +137,11 @@ def to_error(value: float, error: float) -> str:
     return f"{value:z.{min(max(magnitude - place, 1), 15)}e}"
 
 
+def tally(count: float) -> str:
+    """A count of observations, which fractional weights make fractional."""
+    return f"{count:,.2f}".removesuffix(".00") if count >= 1 else f"{count:.3g}"
+
+
 class Displayed:
     """Prints in a terminal and in a notebook, and converts to a table."""
 

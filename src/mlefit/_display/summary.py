@@ -1,10 +1,12 @@
 """The summary of a fit."""
 
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
-from mlefit._display.report import Report, estimate_header, estimate_rows, with_df
+from mlefit._base import Array
+from mlefit._display.report import Report, estimate_header, estimate_rows, tally, with_df
 from mlefit._errors import listing
 from mlefit._result.record import Record
 
@@ -25,7 +27,7 @@ def summarize(fit: Record) -> Report:
         row.append("fixed" if error == 0 else reasons.get(row[0], ""))
 
     kind, k = "Free" if fit.penalty is None else "Effective", round(fit.n_parameters, 2)
-    count = f"Observations {fit.n_observations:,.12g}    {kind} parameters {k}"
+    count = f"Observations {tally(fit.n_observations)}    {kind} parameters {k}"
     if fit.n_dropped:
         count += f"    Incomplete rows dropped {fit.n_dropped:,}"
     height = f"Log-likelihood {fit.loglik:z.2f}    AIC {fit.aic:z.2f}    BIC {fit.bic:z.2f}"
@@ -39,13 +41,27 @@ def summarize(fit: Record) -> Report:
         rows,
         _methods(fit),
     )
-    report = with_df(report, fit._df)
-    return replace(report, below=[*report.below, *_remarks(fit)])
+    report, shown = with_df(report, fit._df), informative(fit)
+    return replace(
+        report, rows=list(compress(report.rows, shown)), below=[*report.below, *_remarks(fit)]
+    )
+
+
+def informative(fit: Record) -> Array:
+    """All entries but those that their constraint settles, as a baseline's zeros or a mirror's."""
+    shown = fit._root.any(axis=1) | fit._fixed | fit._affected
+    for name, at in fit._entries.slices.items():
+        values = fit.estimates[name]
+        if np.ndim(values) == 2 and np.array_equal(values, values.T):
+            errors = fit.standard_errors[name]
+            if np.allclose(errors, errors.T, rtol=1e-9, atol=0, equal_nan=True):
+                shown[at] &= np.tri(len(values), dtype=bool).T.ravel()
+    return shown
 
 
 def _composition(fit: Record) -> list[str]:
     lines = [
-        f"Part {name}: observations {part.n_observations:,.12g}, log-likelihood {part.loglik:z.2f}"
+        f"Part {name}: observations {tally(part.n_observations)}, log-likelihood {part.loglik:z.2f}"
         for name, part in fit.parts.items()
     ]
     if fit._latent:

@@ -16,10 +16,9 @@ from mlefit._data.levels import Finder
 from mlefit._data.sparse import is_sparse, most_parameters
 from mlefit._data.table import Table
 from mlefit._errors import DataError, ModelError, listing, suggestion
-from mlefit._model.constraints import Constraint
+from mlefit._likelihood.labels import places_of
+from mlefit._model.constraints import Axes, Constraint, Interval, Labelled
 from mlefit._model.model import Model
-
-Axes = Sequence[Sequence[Hashable]]  # the labels along each axis, or a range where it has none
 
 _MOST_LATENT = 5_000_000
 
@@ -33,6 +32,7 @@ class Entries:
     low: Array
     high: Array
     axes: Mapping[str, Axes] = field(default_factory=dict)  # known where there are data
+    coefficients: tuple[str, ...] = ()  # the parameters that a table tests, and may exponentiate
 
     @cached_property
     def slices(self) -> dict[str, slice]:
@@ -49,7 +49,7 @@ class Entries:
         return {name: part if part.ndim else part.item() for name, part in parts.items()}
 
     def find(self, key: object) -> list[int]:
-        """The entries meant by a name, or by a label such as `beta[2]` or `beta[age]`."""
+        """The entries meant by a name, a label such as `beta[2]` or `beta[age]`, or a term."""
         if key in self.shapes:
             return list(range(len(self.labels))[self.slices[str(key)]])
         if key in self.labels:
@@ -62,8 +62,18 @@ class Entries:
         ):
             at = np.ravel_multi_index(tuple(map(int, parts)), shape)
             return [self.slices[name].start + int(at)]
-        known = [self.labels[i] for i in self.find(name)] if shape else list(self.shapes)
+        known = list(self.labels[self.slices[name]]) if shape else list(self.shapes)
+        if shape and (places := places_of(inside, self._last_axis(name))):
+            rows = np.arange(len(self.labels))[self.slices[name]].reshape(-1, shape[-1])
+            return rows[:, places].ravel().tolist()
         raise ModelError(f"The model has no parameter {key!r}. {suggestion(key, known)}")
+
+    def _last_axis(self, name: str) -> list[str]:
+        if name in self.axes:
+            return list(map(str, self.axes[name][-1]))
+        shape = self.shapes[name]
+        labels = self.labels[self.slices[name]][: shape[-1]]
+        return [label[len(name) + 1 : -1].split(",", len(shape) - 1)[-1] for label in labels]
 
     def find_one(self, key: object) -> int:
         """The single entry meant by a name or label."""
@@ -157,13 +167,32 @@ def resolve(model: Model, table: Table) -> tuple[dict[str, Constraint], Entries]
     """Give each constraint its shape for these data, and label the entries."""
     constraints, axes = {}, {}
     for name, constraint in model.estimated.items():
-        shape = tuple(_length(name, length, table) for length in constraint.shape)
-        axes[name] = [table.labels.get(key, range(n)) for key, n in zip(constraint.shape, shape)]
-        constraints[name] = (
-            constraint if shape == constraint.shape else constraint.with_shape(shape)
-        )
+        axes[name] = constraint.axes([_axis(name, length, table) for length in constraint.shape])
+        shape = tuple(map(len, axes[name]))
+        plain = all(type(length) is int for length in constraint.shape)
+        constraints[name] = constraint if plain else constraint.with_shape(shape)
     _check_size(model, table, {name: constraint.size for name, constraint in constraints.items()})
-    return constraints, _labelled(constraints, axes)
+    return constraints, _labelled(constraints, axes, _coefficients(model, constraints))
+
+
+def _axis(name: str, length: int | str, table: Table) -> Sequence[Hashable]:
+    if isinstance(length, Labelled):
+        return length.labels
+    places = range(_length(name, length, table))
+    return table.labels.get(length, places) if isinstance(length, str) else places
+
+
+def _coefficients(model: Model, constraints: Mapping[str, Constraint]) -> list[str]:
+    """Parameters that may be any numbers. Beside formulas, a lone number is a shape or the like."""
+    built = {name for design in model.designs for name in design.outputs}
+    designed = [k for k in constraints if built.intersection(model.parameters[k].shape)]
+    designed = [k for k in designed if np.isinf(constraints[k].bounds()).all()]
+    plain = (
+        name
+        for name, own in constraints.items()
+        if type(own) is Interval and not own.logarithmic() and (own.shape or not designed)
+    )
+    return list(dict.fromkeys([*designed, *plain]))
 
 
 def latent_shapes(model: Model, table: Table) -> dict[str, tuple[int, ...]]:
@@ -181,7 +210,9 @@ def latent_shapes(model: Model, table: Table) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _labelled(constraints: Mapping[str, Constraint], axes: Mapping[str, Axes]) -> Entries:
+def _labelled(
+    constraints: Mapping[str, Constraint], axes: Mapping[str, Axes], coefficients: Sequence[str]
+) -> Entries:
     labels: list[str] = []
     low: list[float] = []
     high: list[float] = []
@@ -191,7 +222,7 @@ def _labelled(constraints: Mapping[str, Constraint], axes: Mapping[str, Axes]) -
         for ends, end in zip((low, high), constraint.bounds()):
             ends += np.full(constraint.shape, end, dtype=float).ravel().tolist()
     shapes = {name: constraint.shape for name, constraint in constraints.items()}
-    return Entries(shapes, tuple(labels), np.array(low), np.array(high), axes)
+    return Entries(shapes, tuple(labels), np.array(low), np.array(high), axes, tuple(coefficients))
 
 
 def resolve_parts(
@@ -200,9 +231,11 @@ def resolve_parts(
     """`resolve` for several models, whose parameters of one name must be one."""
     constraints: dict[str, Constraint] = {}
     axes: dict[str, Axes] = {}
+    coefficients: dict[str, None] = {}
     learnt: dict[tuple[str, str], Hashable] = {}
     for part, (model, table) in parts.items():
         own, entries = resolve(model, table)
+        coefficients |= dict.fromkeys(entries.coefficients)
         for name, constraint in own.items():
             constraints.setdefault(name, constraint)
             used = (d for d in model.designs if set(d.outputs) & set(model.parameters[name].shape))
@@ -222,7 +255,10 @@ def resolve_parts(
                 )
     if (size := sum(c.size for c in constraints.values())) > (limit := most_parameters(True)):
         raise ModelError(f"The parts have {size:,} parameters in all; the limit is {limit:,}.")
-    return constraints, _labelled(constraints, axes)
+    coefficients = dict.fromkeys(
+        k for model, _ in parts.values() for k in _coefficients(model, constraints)
+    )
+    return constraints, _labelled(constraints, axes, list(coefficients))
 
 
 def _check_size(model: Model, table: Table, sizes: Mapping[str, int]) -> None:
@@ -247,7 +283,7 @@ def _check_size(model: Model, table: Table, sizes: Mapping[str, int]) -> None:
 
 def _length(name: str, length: int | str, table: Table) -> int:
     if not isinstance(length, str):
-        return length
+        return int(length)
     if length not in table.columns:
         raise ModelError(
             f"{name!r} takes its length from column {length!r}, which the model does not read. "

@@ -15,6 +15,7 @@ from mlefit._likelihood.entries import Entries, consecutive
 from mlefit._model.constraints import (
     Constraint,
     Interval,
+    Origin,
     free_slope,
     from_free,
     real,
@@ -37,6 +38,9 @@ class Layout:
         cls, entries: Entries, constraints: Mapping[str, Constraint], fixed: Array
     ) -> "Layout":
         """A layout whose fixed values have been checked."""
+        for name, constraint in constraints.items():
+            if isinstance(constraint, Origin):
+                fixed[entries.slices[name]] = np.nan_to_num(fixed[entries.slices[name]])
         layout = cls(entries, constraints, fixed)
         layout.check(fixed, "The fixed value")
         return layout

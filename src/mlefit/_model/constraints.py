@@ -3,6 +3,7 @@
 import math
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,6 +16,14 @@ from mlefit._errors import ModelError
 
 Length = int | str  # a column's name stands for its width, or for its number of levels
 Shape = Length | tuple[Length, ...]
+Labels = Iterable[Any] | None  # of a vector's entries; for an array, those or None for each axis
+Axes = Sequence[Sequence[Hashable]]  # the labels along each axis, or a range where it has none
+
+
+class Labelled(int):
+    """A length with a label for each place, which goes wherever blocks take the length."""
+
+    labels: tuple[str, ...]
 
 
 class Constraint(ABC):
@@ -62,6 +71,10 @@ class Constraint(ABC):
     def edge_entries(self, coordinate: int) -> list[int] | None:
         """Flat entries that are on an edge once a coordinate runs off; None for all it moves."""
         return None
+
+    def axes(self, declared: Axes) -> Axes:
+        """The labels of the entries, from those that the data give the declared shape."""
+        return declared
 
     def with_shape(self, shape: tuple[int, ...]) -> Self:
         """A copy in which column names have given way to lengths."""
@@ -129,6 +142,11 @@ class Interval(Constraint):
         return f"between {self.low:g} and {self.high:g}"
 
 
+@dataclass(frozen=True)
+class Origin(Interval):
+    """A location that other parameters absorb. It is held at zero, and takes no intercept."""
+
+
 def checked_length(length: Length, least: int = 1) -> Length:
     """A whole number of at least `least`, or a column's name."""
     if isinstance(length, str):
@@ -138,27 +156,63 @@ def checked_length(length: Length, least: int = 1) -> Length:
             f"A parameter's length must be a whole number from {least} up, or the name of a "
             f"data column; got {length!r}."
         )
-    return operator.index(length)
+    return length if isinstance(length, Labelled) else operator.index(length)
 
 
-def interval(low: float, high: float, shape: Shape = ()) -> Constraint:
+def checked_shape(shape: Shape, labels: Labels = None) -> tuple[Length, ...]:
+    """The lengths, with any labels. Labels alone make a vector."""
+    lengths = tuple(map(checked_length, shape if isinstance(shape, tuple | list) else (shape,)))
+    if labels is None:
+        return lengths
+    each = list(labels) if len(lengths) > 1 else [labels]
+    if len(each) != max(len(lengths), 1):
+        raise ModelError(f"labels needs a list, or None, for each axis of the shape {lengths}.")
+    return tuple(map(_labelled, lengths or [None], each))
+
+
+def _labelled(length: Length | None, labels: Labels) -> Length:
+    if labels is None and length is not None:
+        return length
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
+        raise ModelError(f'labels must be a list, such as ["slope", "bend"]; got {labels!r}.')
+    if isinstance(length, str):
+        raise ModelError(f"Column {length!r} labels the entries. Give a number, or no labels.")
+    names = tuple(map(str, labels))
+    if not len(set(names)) == len(names) == (length or len(names) or 1):
+        raise ModelError(f"labels needs a different name for each entry of {length}; got {names}.")
+    labelled = Labelled(len(names))
+    labelled.labels = names
+    return labelled
+
+
+def interval(low: float, high: float, shape: Shape = (), *, labels: Labels = None) -> Constraint:
     """Entries between `low` and `high`; either may be infinite."""
+    return Interval(*checked_bounds("interval", low, high), checked_shape(shape, labels))
+
+
+def checked_bounds(name: str, low: float, high: float) -> tuple[float, float]:
     if np.ndim(low) or np.ndim(high) or not low < high:
-        raise ModelError(f"interval needs two numbers with low < high; got {low} and {high}.")
-    lengths = shape if isinstance(shape, tuple | list) else (shape,)
-    return Interval(float(low), float(high), tuple(checked_length(n) for n in lengths))
+        raise ModelError(f"{name} needs two numbers with low < high; got {low} and {high}.")
+    return float(low), float(high)
 
 
-def real(shape: Shape = ()) -> Constraint:
-    """Any real entries. `real("X")` takes its length and labels from data column `X`."""
-    return interval(-math.inf, math.inf, shape)
+def real(shape: Shape = (), *, labels: Labels = None) -> Constraint:
+    """Any real entries. `real("X")` takes its length and labels from data column `X`.
+
+    >>> line = ml.model(b=ml.real(2, labels=["level", "slope"]))(
+    ...     lambda y, x, b: ml.distributions.normal(y, b[0] + b[1] * x, 1.0)
+    ... )
+    >>> ml.fit(line, {"x": [0, 1, 2], "y": [1, 3, 4]}).labels
+    ['b[level]', 'b[slope]']
+    """
+    return interval(-math.inf, math.inf, shape, labels=labels)
 
 
-def positive(shape: Shape = ()) -> Constraint:
+def positive(shape: Shape = (), *, labels: Labels = None) -> Constraint:
     """Entries above zero."""
-    return interval(0, math.inf, shape)
+    return interval(0, math.inf, shape, labels=labels)
 
 
-def unit_interval(shape: Shape = ()) -> Constraint:
+def unit_interval(shape: Shape = (), *, labels: Labels = None) -> Constraint:
     """Entries between zero and one."""
-    return interval(0, 1, shape)
+    return interval(0, 1, shape, labels=labels)

@@ -25,6 +25,8 @@ class Column:
     gaps: Array | None = None
     borrowed: bool = False  # the values may be the user's own memory, so a table must copy them
 
+    ordered: bool = False  # its type says that the levels are ranked
+
     def __len__(self) -> int:
         return self.values.shape[0]
 

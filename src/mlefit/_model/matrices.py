@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._model.constraints import Constraint, Length, checked_length
+from mlefit._model.constraints import Constraint, Labels, Length, checked_length, checked_shape
 from mlefit._model.vectors import Coupled
 
 
@@ -106,11 +106,11 @@ class Symmetric(Coupled):
         )
 
 
-def covariance_matrix(d: Length) -> Constraint:
+def covariance_matrix(d: Length, *, labels: Labels = None) -> Constraint:
     """A symmetric positive-definite `d` by `d` matrix."""
-    return Symmetric((checked_length(d),) * 2)
+    return Symmetric(checked_shape(checked_length(d), labels) * 2)
 
 
-def correlation_matrix(d: Length) -> Constraint:
+def correlation_matrix(d: Length, *, labels: Labels = None) -> Constraint:
     """A positive-definite `d` by `d` matrix with ones on its diagonal."""
-    return Symmetric((checked_length(d, 2),) * 2, unit_diagonal=True)
+    return Symmetric(checked_shape(checked_length(d, 2), labels) * 2, unit_diagonal=True)

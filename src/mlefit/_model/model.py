@@ -34,6 +34,7 @@ class Model:
         sampler: takes a JAX key first and draws the response, or a dict of columns.
         log_cdf, log_survival: log P(Y <= y) and log P(Y > y).
         quantile: takes a probability first.
+        mean, variance: of the response.
         row_parameters: a dict of the parameters' natural values in this row, under a regression.
         log_membership: the log posterior probability of each of a mixture's components.
         response_interval: the closed interval `(low, high)` known to hold a censored row's
@@ -45,6 +46,7 @@ class Model:
             are all whole and the answer matters.
         multivariate: whether the response is a vector, so that a table of variables can be it.
         infinite_columns: columns in which an infinity is meant, such as an open interval's end.
+        missing_columns: columns of numbers whose gaps mean something, and reach the density as NaN.
 
     The other attributes are for the building blocks to set.
     """
@@ -56,6 +58,7 @@ class Model:
     joint: bool = False
     optional_columns: tuple[str, ...] = ()
     infinite_columns: tuple[str, ...] = ()
+    missing_columns: tuple[str, ...] = ()
     designs: tuple[Design, ...] = ()
     response: str = ""
     discrete: bool | None = None
@@ -66,11 +69,14 @@ class Model:
     log_cdf: Function | None = None
     log_survival: Function | None = None
     quantile: Function | None = None
+    mean: Function | None = None
+    variance: Function | None = None
     row_parameters: Function | None = None
     log_membership: Function | None = None
     response_interval: Function | None = None
     uncensored: "Model | None" = None
     multivariate: bool = False
+    ranked: bool = False  # whether the response is categories, coded in their order
     parts: tuple[tuple[str, "Model"], ...] = ()
     penalties: tuple[Function, ...] = ()
     yields: tuple[str, ...] = ()
@@ -108,7 +114,14 @@ class Model:
 
     def replace(self, **changes: Any) -> "Model":
         """A copy with other attributes, such as a rule for starts or a sampler."""
-        return dataclasses.replace(self, **changes)
+        for option in {"infinite_columns", "missing_columns"} & changes.keys():
+            given = changes[option]
+            changes[option] = (given,) if isinstance(given, str) else tuple(given)
+        model = dataclasses.replace(self, **changes)
+        for name in changes.get("missing_columns", ()):
+            if name not in (known := model.columns + model.optional_columns):
+                raise ModelError(f"{self.name} has no column {name!r}. {suggestion(name, known)}")
+        return model
 
     def __getstate__(self) -> dict[str, Any]:
         for name, value in vars(self).items():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,7 @@ def to_dict(fit: Record, footing: Mapping[str, Any] | None) -> dict[str, Any]:
             "problems": [asdict(problem) for problem in fit.problems],
             "covariance_method": asdict(fit._estimator),
             "sampling_weights": fit._sampling,
+            "coefficients": fit._entries.coefficients,
             "fixed": fit._fixed,
             "low": fit._entries.low,
             "high": fit._entries.high,
@@ -68,6 +69,14 @@ def to_dict(fit: Record, footing: Mapping[str, Any] | None) -> dict[str, Any]:
             "leverage": fit._freedom and _freedom_to_dict(fit._freedom),
         }
     )
+
+
+def _unbounded(entries: Entries) -> list[str]:
+    """A format that does not list the coefficients shows them by having no bounds."""
+    bounded = np.isfinite(entries.low) | np.isfinite(entries.high)
+    names = [name for name, at in entries.slices.items() if not bounded[at].any()]
+    by_formula = [name for name in names if f"{name}[Intercept]" in entries.labels]
+    return [name for name in names if entries.shapes[name] or not by_formula]
 
 
 def fields_from(stored: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -87,6 +96,7 @@ def fields_from(stored: Mapping[str, Any]) -> tuple[Any, ...]:
     shapes = {name: np.shape(stored["estimates"][name]) for name in names}
     ends = numbers(stored["low"], -np.inf), numbers(stored["high"], np.inf)
     entries = Entries(shapes, tuple(stored["labels"]), *ends)
+    entries = replace(entries, coefficients=tuple(stored.get("coefficients", _unbounded(entries))))
 
     def flat(estimates: Mapping[str, Any]) -> Array:
         return read_only(np.concatenate([numbers(estimates[name]).ravel() for name in shapes]))

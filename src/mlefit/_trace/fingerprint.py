@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mlefit._model.constraints import Labelled
 from mlefit._model.model import Model
 from mlefit._trace.jaxprs import is_key
 
@@ -65,6 +66,8 @@ def _walk(item: Any, seen: _Seen) -> Hashable:
     kind = type(item)
     if kind in (str, bool, int, float, type(None), range):
         return repr(item)
+    if kind is Labelled:
+        return item.labels
     if kind in (tuple, list):
         return kind, *(_walk(element, seen) for element in item)
     if kind is dict:

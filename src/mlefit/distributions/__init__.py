@@ -1,11 +1,12 @@
 """Ready distributions: ordinary models of a column `y`, as in `ml.fit(gamma, y)`.
 
-Each has a support check, starts and a sampler. The univariate ones also have a log-CDF, a
-log-survival function and quantiles.
+Each has a support check and starts, and whichever rules have a closed form.
 """
 
 from mlefit.distributions._counts import negative_binomial, poisson
 from mlefit.distributions._extremes import generalized_pareto, gev, gumbel
+from mlefit.distributions._integrated import skew_normal, von_mises
+from mlefit.distributions._lifetimes import generalized_gamma, inverse_gaussian, log_logistic
 from mlefit.distributions._multivariate import multivariate_normal
 from mlefit.distributions._positive import exponential, gamma, lognormal, weibull
 from mlefit.distributions._proportions import bernoulli, beta, beta_binomial, binomial, categorical
@@ -20,16 +21,21 @@ __all__ = [
     "cauchy",
     "exponential",
     "gamma",
+    "generalized_gamma",
     "generalized_pareto",
     "gev",
     "gumbel",
+    "inverse_gaussian",
     "laplace",
+    "log_logistic",
     "logistic",
     "lognormal",
     "multivariate_normal",
     "negative_binomial",
     "normal",
     "poisson",
+    "skew_normal",
     "student_t",
+    "von_mises",
     "weibull",
 ]

@@ -44,5 +44,11 @@ def _draw(key: jax.Array, mu: Real, covariance: Real) -> jax.Array:
 
 
 multivariate_normal = multivariate_normal.replace(
-    discrete=False, multivariate=True, support=_support, start=_start, sampler=_draw
+    discrete=False,
+    multivariate=True,
+    support=_support,
+    start=_start,
+    mean=lambda mu: mu,
+    variance=lambda covariance: jnp.diag(covariance),
+    sampler=_draw,
 )

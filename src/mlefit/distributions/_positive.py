@@ -10,7 +10,7 @@ from jax.scipy.special import gammaln, ndtri
 from mlefit._base import Array
 from mlefit._model.constraints import positive, real
 from mlefit._model.model import model
-from mlefit.distributions._shared import Start, average, moments, within
+from mlefit.distributions._shared import Start, average, from_zero, moments, or_one, within
 from mlefit.special._derivatives import Real, as_float
 from mlefit.special._elementary import LOG_ROOT_TWO_PI, log1mexp, log_failure, log_normal_cdf
 from mlefit.special._gamma import log_gamma_kernel
@@ -20,19 +20,10 @@ from mlefit.special._inversion import invert, open_uniform
 _LARGE_SHAPE = 30.0  # from here the textbook gamma density, which is quicker, starts to cancel
 
 
-def _inside(y: Real) -> jax.Array:
-    """`y`, or a stand-in where it is not positive, which keeps unused derivatives finite."""
-    return jnp.where(y > 0, as_float(y), 1.0)
-
-
-def _from_zero(y: Real, log_survival: Real) -> jax.Array:
-    return jnp.where(y > 0, log_survival, 0.0)
-
-
 @model(mu=real(), sigma=positive())
 def lognormal(y: Real, mu: Real, sigma: Real) -> Real:
     """`log(y)` is normal with mean `mu` and standard deviation `sigma`."""
-    log_y = jnp.log(_inside(y))
+    log_y = jnp.log(or_one(y))
     fall = 0.5 * ((log_y - mu) / sigma) ** 2
     return within(y > 0, -fall - log_y - jnp.log(sigma) - LOG_ROOT_TWO_PI)
 
@@ -47,10 +38,12 @@ lognormal = lognormal.replace(
     support=lambda y: y > 0,
     support_description="above 0",
     start=_lognormal_start,
+    mean=lambda mu, sigma: jnp.exp(mu + sigma**2 / 2),
+    variance=lambda mu, sigma: jnp.exp(2 * mu + sigma**2) * jnp.expm1(sigma**2),
     sampler=lambda key, mu, sigma: jnp.exp(mu + sigma * jax.random.normal(key)),
-    log_cdf=lambda y, mu, sigma: within(y > 0, log_normal_cdf((jnp.log(_inside(y)) - mu) / sigma)),
-    log_survival=lambda y, mu, sigma: _from_zero(
-        y, log_normal_cdf((mu - jnp.log(_inside(y))) / sigma)
+    log_cdf=lambda y, mu, sigma: within(y > 0, log_normal_cdf((jnp.log(or_one(y)) - mu) / sigma)),
+    log_survival=lambda y, mu, sigma: from_zero(
+        y, log_normal_cdf((mu - jnp.log(or_one(y))) / sigma)
     ),
     quantile=lambda probability, mu, sigma: jnp.exp(mu + sigma * ndtri(as_float(probability))),
 )
@@ -67,9 +60,11 @@ exponential = exponential.replace(
     support=lambda y: y >= 0,
     support_description="0 or more",
     start=lambda y, weights: {"rate": 1 / average(y, weights)},
+    mean=lambda rate: 1 / rate,
+    variance=lambda rate: 1 / rate**2,
     sampler=lambda key, rate: jax.random.exponential(key) / rate,
-    log_cdf=lambda y, rate: within(y > 0, log1mexp(-rate * _inside(y))),
-    log_survival=lambda y, rate: _from_zero(y, -rate * y),
+    log_cdf=lambda y, rate: within(y > 0, log1mexp(-rate * or_one(y))),
+    log_survival=lambda y, rate: from_zero(y, -rate * y),
     quantile=lambda probability, rate: -jnp.log1p(-probability) / rate,
 )
 
@@ -77,7 +72,7 @@ exponential = exponential.replace(
 @model(shape=positive(), scale=positive())
 def gamma(y: Real, shape: Real, scale: Real) -> Real:
     """Mean `shape * scale` and variance `shape * scale**2`."""
-    inside, shape = _inside(y), as_float(shape)
+    inside, shape = or_one(y), as_float(shape)
     log_y, constant = jnp.log(inside), shape * jnp.log(scale) + gammaln(shape)
     plain = (shape - 1) * log_y - inside * (1 / scale) - constant
     careful = log_gamma_kernel(shape, inside / scale) - log_y
@@ -101,6 +96,8 @@ gamma = gamma.replace(
     support=lambda y: y > 0,
     support_description="above 0",
     start=_gamma_start,
+    mean=lambda shape, scale: shape * scale,
+    variance=lambda shape, scale: shape * scale**2,
     sampler=lambda key, shape, scale: scale * jax.random.gamma(key, as_float(shape)),
     log_cdf=lambda y, shape, scale: _gamma_tails(y, shape, scale)[0],
     log_survival=lambda y, shape, scale: _gamma_tails(y, shape, scale)[1],
@@ -112,14 +109,14 @@ gamma = gamma.replace(
 
 def _weibull_log_hazard(y: Real, shape: Real, scale: Real) -> jax.Array:
     """The log of the cumulative hazard, or zero where `y` is not positive."""
-    return jnp.where(y > 0, shape * (jnp.log(_inside(y)) - jnp.log(scale)), 0.0)
+    return jnp.where(y > 0, shape * (jnp.log(or_one(y)) - jnp.log(scale)), 0.0)
 
 
 @model(shape=positive(), scale=positive())
 def weibull(y: Real, shape: Real, scale: Real) -> Real:
     """Survival function `exp(-(y / scale)**shape)`."""
     log_hazard = _weibull_log_hazard(y, shape, scale)
-    return within(y > 0, jnp.log(shape) - jnp.log(_inside(y)) + log_hazard - jnp.exp(log_hazard))
+    return within(y > 0, jnp.log(shape) - jnp.log(or_one(y)) + log_hazard - jnp.exp(log_hazard))
 
 
 def _weibull_start(y: Array, weights: Array) -> Start:
@@ -133,16 +130,23 @@ def _weibull_quantile(probability: Real, shape: Real, scale: Real) -> jax.Array:
     return scale * (-jnp.log1p(-probability)) ** (1 / shape)
 
 
+def _weibull_variance(shape: Real, scale: Real) -> jax.Array:
+    first, second = gammaln(1 + 1 / shape), gammaln(1 + 2 / shape)
+    return scale**2 * jnp.exp(2 * first) * jnp.expm1(second - 2 * first)
+
+
 weibull = weibull.replace(
     discrete=False,
     support=lambda y: y > 0,
     support_description="above 0",
     start=_weibull_start,
+    mean=lambda shape, scale: scale * jnp.exp(gammaln(1 + 1 / shape)),
+    variance=_weibull_variance,
     sampler=lambda key, shape, scale: _weibull_quantile(open_uniform(key), shape, scale),
     log_cdf=lambda y, shape, scale: within(
         y > 0, log_failure(_weibull_log_hazard(y, shape, scale))
     ),
-    log_survival=lambda y, shape, scale: _from_zero(
+    log_survival=lambda y, shape, scale: from_zero(
         y, -jnp.exp(_weibull_log_hazard(y, shape, scale))
     ),
     quantile=_weibull_quantile,

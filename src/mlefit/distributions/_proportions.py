@@ -51,6 +51,8 @@ beta = beta.replace(
     support=lambda y: (y > 0) & (y < 1),
     support_description="strictly between 0 and 1",
     start=_beta_start,
+    mean=lambda a, b: a / (a + b),
+    variance=lambda a, b: a * b / ((a + b) ** 2 * (a + b + 1)),
     sampler=lambda key, a, b: jax.random.beta(key, as_float(a), as_float(b)),
     log_cdf=lambda y, a, b: _beta_tails(y, a, b)[0],
     log_survival=lambda y, a, b: _beta_tails(y, a, b)[1],
@@ -105,6 +107,8 @@ bernoulli = bernoulli.replace(
     support=lambda y: (y == 0) | (y == 1),
     support_description="0 or 1",
     start=lambda y, weights: {"p": _success_rate(y, 1.0, weights)},
+    mean=lambda p: p,
+    variance=lambda p: p * (1 - p),
     sampler=lambda key, p: as_float(jax.random.uniform(key) < p),
     log_cdf=lambda y, p, _exact=None: _bernoulli_tails(y, _logit(p, _exact))[0],
     log_survival=lambda y, p, _exact=None: _bernoulli_tails(y, _logit(p, _exact))[1],
@@ -136,6 +140,8 @@ binomial = binomial.replace(
     support=_is_successes,
     support_description=_SUCCESSES,
     start=lambda y, trials, weights: {"p": _success_rate(y, trials, weights)},
+    mean=lambda trials, p: trials * p,
+    variance=lambda trials, p: trials * p * (1 - p),
     sampler=lambda key, trials, p: draw_binomial(key, trials, p),
     log_cdf=lambda y, trials, p, _exact=None: _binomial_tails(y, trials, _logit(p, _exact))[0],
     log_survival=lambda y, trials, p, _exact=None: _binomial_tails(y, trials, _logit(p, _exact))[1],
@@ -210,6 +216,10 @@ beta_binomial = beta_binomial.replace(
         for dispersion in (0.01, 0.5)
     ],
     sampler=_draw_beta_binomial,
+    mean=lambda trials, p: trials * p,
+    variance=lambda trials, p, dispersion: (
+        trials * p * (1 - p) * (1 + trials * dispersion) / (1 + dispersion)
+    ),
     log_cdf=lambda y, trials, p, dispersion: _beta_binomial_tails(y, trials, p, dispersion)[0],
     log_survival=lambda y, trials, p, dispersion: _beta_binomial_tails(y, trials, p, dispersion)[1],
     quantile=lambda probability, trials, p, dispersion: invert(
@@ -243,6 +253,8 @@ categorical = categorical.replace(
     support=is_count,
     support_description="text, or a code 0, 1, 2, ...",
     start=_categorical_start,
+    mean=lambda p: np.arange(len(p)) @ p,
+    variance=lambda p: (np.arange(len(p)) - np.arange(len(p)) @ p) ** 2 @ p,
     sampler=lambda key, p: _categorical_quantile(jax.random.uniform(key), p),
     log_cdf=lambda y, p: _log_share(np.arange(len(p)) <= y, p),
     log_survival=lambda y, p: _log_share(np.arange(len(p)) > y, p),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
-from mlefit.special._derivatives import Real
+from mlefit.special._derivatives import Real, as_float
 
 Start = dict[str, Any]
 
@@ -37,6 +37,16 @@ def is_count(y: Any) -> Any:
     if isinstance(y, np.ndarray):  # whose remainder is ten times slower than its floor
         return (y >= 0) & (y == np.floor(y)) & (y < np.inf)
     return (y >= 0) & (y % 1 == 0)
+
+
+def or_one(y: Real) -> jax.Array:
+    """`y`, or a stand-in where it is not positive, which keeps unused derivatives finite."""
+    return jnp.where(y > 0, as_float(y), 1.0)
+
+
+def from_zero(y: Real, log_survival: Real) -> jax.Array:
+    """The log-survival function of a response that is positive."""
+    return jnp.where(y > 0, log_survival, 0.0)
 
 
 def within(possible: Real, log_density: Real) -> jax.Array:

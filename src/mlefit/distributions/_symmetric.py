@@ -40,6 +40,8 @@ def _normal_start(y: Array, weights: Array) -> Start:
 normal = normal.replace(
     discrete=False,
     start=_normal_start,
+    mean=lambda mu: mu,
+    variance=lambda sigma: sigma**2,
     sampler=lambda key, mu, sigma: mu + sigma * jax.random.normal(key),
     log_cdf=lambda y, mu, sigma: log_normal_cdf((y - mu) / sigma),
     log_survival=lambda y, mu, sigma: log_normal_cdf((mu - y) / sigma),
@@ -84,6 +86,8 @@ student_t = student_t.replace(
         _quartile_start(y, weights, upper_quartile) | {"df": df}
         for df, upper_quartile in ((4.0, 0.74), (1.0, 1.0), (20.0, 0.69))
     ],
+    mean=lambda loc, df: jnp.where(df > 1, loc, np.nan),
+    variance=lambda scale, df: jnp.where(df > 2, scale**2 / (1 - 2 / df), np.inf),
     sampler=lambda key, loc, scale, df: (
         loc + scale * jax.random.t(key, jnp.minimum(df, _NORMAL_DF))
     ),
@@ -114,6 +118,8 @@ def _cauchy_quantile(probability: Real, loc: Real, scale: Real) -> jax.Array:
 cauchy = cauchy.replace(
     discrete=False,
     start=lambda y, weights: _quartile_start(y, weights, 1.0),
+    mean=lambda: np.nan,
+    variance=lambda: np.nan,
     sampler=lambda key, loc, scale: loc + scale * jax.random.cauchy(key),
     log_cdf=lambda y, loc, scale: _cauchy_log_cdf((y - loc) / scale),
     log_survival=lambda y, loc, scale: _cauchy_log_cdf((loc - y) / scale),
@@ -131,6 +137,8 @@ def logistic(y: Real, loc: Real, scale: Real) -> Real:
 logistic = logistic.replace(
     discrete=False,
     start=lambda y, weights: _quartile_start(y, weights, math.log(3)),
+    mean=lambda loc: loc,
+    variance=lambda scale: (math.pi * scale) ** 2 / 3,
     sampler=lambda key, loc, scale: loc + scale * jax.random.logistic(key),
     log_cdf=lambda y, loc, scale: log_sigmoid(as_float((y - loc) / scale)),
     log_survival=lambda y, loc, scale: log_sigmoid(as_float((loc - y) / scale)),
@@ -162,6 +170,8 @@ def _laplace_quantile(probability: Real, loc: Real, scale: Real) -> jax.Array:
 laplace = laplace.replace(
     discrete=False,
     start=_laplace_start,
+    mean=lambda loc: loc,
+    variance=lambda scale: 2 * scale**2,
     sampler=lambda key, loc, scale: loc + scale * jax.random.laplace(key),
     log_cdf=lambda y, loc, scale: _laplace_log_cdf((y - loc) / scale),
     log_survival=lambda y, loc, scale: _laplace_log_cdf((loc - y) / scale),

@@ -56,11 +56,18 @@ class Formula:
     text: str
     terms: Terms = field(compare=False, repr=False)
     learnt: Learnt | None = field(default=None, repr=False)
+    absorbed: bool = False  # whether other parameters stand in for the intercept
+
+    def without_level(self) -> "Formula":
+        """Coded as with an intercept, which is then left out, unless it is the only term."""
+        others = tuple(term for term in self.terms.fitted if term.factors)
+        terms = self.terms._replace(fitted=(Term((), 1), *others))
+        return replace(self, terms=terms, absorbed=bool(others))
 
     @property
     def matrix(self) -> str:
         """The name of the design matrix. Parameters with one formula share it."""
-        return f"~ {self.text}"
+        return f"~ {self.text}" + ", less its intercept" * self.absorbed
 
     @property
     def offset(self) -> str | None:
@@ -70,7 +77,7 @@ class Formula:
     @property
     def intercept(self) -> bool:
         """Whether the matrix starts with a column of ones."""
-        return self.terms.fitted[:1] == (Term((), 1),)
+        return self.terms.fitted[:1] == (Term((), 1),) and not self.absorbed
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -132,7 +139,7 @@ class Formula:
         """The products that make up the matrix."""
         codes = {k: self._codes(k, f, learnt) for k, f in factors.items() if f.categorical}
         spanning = frozenset(name for name, factor in factors.items() if factor.spans_intercept)
-        layout = codings(self.terms.fitted, spanning)
+        layout = codings(self.terms.fitted, spanning)[self.absorbed :]
 
         def code(name: str, reduced: bool) -> Coded:
             if name not in codes:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._display.report import tally
 from mlefit._errors import DataError, ModelError, listing, warn
 from mlefit._inference.comparison.curves import SAME_MASS
 from mlefit._inference.comparison.footing import Footing, footing_of
@@ -139,10 +140,10 @@ def _check_censoring(first: Entrant, second: Entrant, purpose: str) -> None:
         informed = all(digests[name] in other.fit._digests.values() for name in ours.columns)
         if found.probabilities or (informed and found.status not in (NORMALIZED, CONSTANT)):
             return
-    how = f"censors {theirs.count:,.12g} in another way" if theirs.count else "takes all as exact"
+    how = f"censors {tally(theirs.count)} in another way" if theirs.count else "takes all as exact"
     raise DataError(
         f"{purpose} needs likelihoods of the same observations, but {censored.name} has "
-        f"{ours.count:,.12g} censored rows and {other.name} {how}. Give both models the same "
+        f"{tally(ours.count)} censored rows and {other.name} {how}. Give both models the same "
         "ml.censored."
     )
 
