@@ -161,14 +161,13 @@ def test_a_worker_killed_in_the_middle_of_a_fit(cluster, tmp_path):
     ("request_", "words"),
     [
         (lambda d: ml.fit(counts, d, covariance="hac"), "HAC.*compute"),
-        (lambda d: ml.fit(counts, d).bootstrap(10), "bootstrap.*compute"),
         (lambda d: ml.fit(counts, d, optimizer=optax.lbfgs()), "line searches.*compute"),
-        (lambda d: ml.fit_many(counts, d, by="firm"), "compute"),
+        (lambda d: ml.fit_many(counts, d, by=d.firm), "naming its columns"),
         (
             lambda d: ml.fit(ml.joint_model(m=ml.real())(lambda y, m: log_normal(y, m, 1)), d),
             "joint",
         ),
-        (lambda d: ml.fit(ml.regression(normal, mu="x"), d), "formula"),
+        (lambda d: ml.fit(counts, d).effects("x", of=lambda x, b: b * x), "compute"),
         (
             lambda d: ml.fit(ml.model(m=ml.real("w"))(lambda y, w, m: y * m[w]), d),
             "levels of column 'w'",
@@ -206,3 +205,71 @@ def test_a_single_column_a_frame_of_variables_and_a_misspelt_option():
     at = {"mu": [0, 0], "covariance": np.eye(2)}
     found = ml.loglik(ml.distributions.multivariate_normal, frame, at)
     assert found == pytest.approx(-7 - 3 * np.log(2 * np.pi))
+
+
+SITES = FRAME.assign(site=np.array(["c", "b", "a"])[np.arange(9000) // 3000], dose=FRAME.w + 1)
+
+
+@pytest.mark.usefixtures("scheduler")
+@pytest.mark.parametrize(
+    ("terms", "options"),
+    [
+        ("site * x + C(dose)", {}),
+        ("bs(x, df=5) + scale(dose) + firm", {"weights": "w"}),
+        ("poly(x, 2) + I(x > 3)", {"strata": "site", "sampling_weights": "dose"}),
+        ("center(x)", {"strata": "site", "cluster": "firm"}),
+    ],
+)
+def test_a_formula_learns_from_all_partitions(terms, options, tmp_path):
+    model = ml.regression(ml.distributions.poisson, mu=terms)
+    fit, in_memory = (ml.fit(model, d, **options) for d in (in_parts(SITES, tmp_path), SITES))
+    assert fit.labels == in_memory.labels
+    pd.testing.assert_frame_equal(fit.to_frame(), in_memory.to_frame(), rtol=1e-5, atol=1e-8)
+    found, expected = (own.effects("x", data=SITES[::50]).to_frame() for own in (fit, in_memory))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-12)
+
+
+def test_text_levels_in_a_shape_come_from_all_partitions():
+    grades = pd.Categorical.from_codes(SITES.y.clip(0, 2), ["low", "mid", "high"], ordered=True)
+    frame = SITES.assign(y=grades).sort_values("y", ignore_index=True)
+    model = ml.regression(ml.ordinal(ml.distributions.logistic), loc="x")
+    fit = ml.fit(model, dd.from_pandas(frame, 6))
+    assert fit.labels == ["loc[x]", "cuts[low|mid]", "cuts[mid|high]"]
+    assert fit.loglik == pytest.approx(ml.fit(model, frame).loglik, rel=1e-12)
+    spelled = SITES.assign(site=SITES.site.replace({"a": "C"}))
+    with pytest.raises(ml.DataError, match="'C' and 'c'"):
+        ml.fit(ml.regression(normal, mu="site"), dd.from_pandas(spelled, 3))
+
+
+@pytest.mark.usefixtures("scheduler")
+@pytest.mark.filterwarnings("ignore::mlefit.FitWarning")
+def test_groups_that_span_partitions(tmp_path):
+    frame = SITES.assign(x=SITES.x.where(SITES.firm != "f7"))
+    model, options = ml.regression(normal, mu="scale(x) + site"), {"by": "firm", "missing": "drop"}
+    fits, in_memory = (ml.fit_many(model, d, **options) for d in (in_parts(frame, tmp_path), frame))
+    found, expected = (own.to_frame().sort_index() for own in (fits, in_memory))
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-6)
+    assert fits.n_dropped == in_memory.n_dropped and not found.ok["f7"]
+    assert fits["f3"].loglik == pytest.approx(in_memory["f3"].loglik)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "kind", "options"),
+    [
+        ("cluster", "rows", {"weights": "dose"}),
+        ("local", "rows", {"strata": "site", "sampling_weights": "dose"}),
+        ("cluster", "clusters", {"cluster": "firm"}),
+        ("local", "parametric", {}),
+    ],
+    indirect=["scheduler"],
+)
+def test_the_bootstrap_of_a_mean(scheduler, kind, options, tmp_path):
+    frame = SITES[::10].assign(y=lambda d: d.y + 9.0 * (d.site == "a"))
+    if kind == "clusters":
+        frame = frame.sort_values("firm")  # so that a partition can lose all its clusters
+    parts = dd.from_pandas(frame.reset_index(drop=True), 3).repartition((0, 5, 400, 899))
+    fit = ml.fit(ml.distributions.normal, parts, **options)
+    bootstrap = fit.bootstrap(300, kind=kind)
+    assert not bootstrap.n_failed
+    assert bootstrap.standard_errors["mu"] == pytest.approx(fit.standard_errors["mu"], rel=0.13)
+    assert bootstrap.confint(method="bca")["mu"] == pytest.approx(fit.confint()["mu"], abs=0.1)

@@ -27,7 +27,9 @@ def test_scalar(fit):
     derived = fit.derive(lambda p: p["sigma"] / p["mu"])
     assert isinstance(derived.estimate, float)
     assert_allclose([derived.estimate, derived.standard_error], [ratio, error], 1e-7)
-    assert_allclose(derived.confint(0.9), stats.norm.interval(0.9, ratio, error), 1e-7)
+    total = fit.derive(lambda p: p["mu"] + p["sigma"])
+    expected = stats.norm.interval(0.9, TREES.mean() + TREES.std(), TREES.std() / 8**0.5)
+    assert_allclose(total.confint(0.9), expected, 1e-7)
 
 
 def test_vector_under_a_robust_covariance():
@@ -175,7 +177,7 @@ def test_a_stored_fit_has_errors_but_no_profiles(fit):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        ("mu", "Expected a function"),
+        (3, "Expected a label"),
         (lambda p: p["mean"], "mu, sigma"),
         (lambda p: np.log(p["mu"]), "jax.numpy"),
         (lambda p: jnp.log(-p["mu"]), "nan at the estimates"),

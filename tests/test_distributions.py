@@ -41,6 +41,11 @@ CASES = {
     "gumbel": Case(LOCATION, stats.gumbel_r(1.5, 2), {}),
     "gev": Case(LOCATION | {"shape": 0.2}, stats.genextreme(-0.2, 1.5, 2), {}),
     "generalized_pareto": Case({"scale": 2.0, "shape": -0.2}, stats.genpareto(-0.2, 0, 2), AT_ZERO),
+    "log_logistic": Case({"shape": 4.5, "scale": 3.0}, stats.fisk(4.5, scale=3), AT_ZERO),
+    "inverse_gaussian": Case({"mu": 2.0, "shape": 5.0}, stats.invgauss(0.4, scale=5), AT_ZERO),
+    "generalized_gamma": Case(
+        {"mu": 1.0, "sigma": 0.25, "q": -0.5}, stats.gengamma(4, -2, scale=2 * np.e), AT_ZERO
+    ),
     "bernoulli": Case({"p": 0.3}, stats.bernoulli(0.3)),
     "binomial": Case({"p": 0.3}, stats.binom(50, 0.3), columns={"trials": 50.0}),
     "poisson": Case({"mu": 3.5}, stats.poisson(3.5)),
@@ -49,6 +54,10 @@ CASES = {
         {"p": 0.3, "dispersion": 0.1}, stats.betabinom(40, 3, 7), columns={"trials": 40.0}
     ),
     "categorical": Case({"p": np.array(SHARES)}, stats.rv_discrete(values=([0, 1, 2], SHARES))),
+}
+INTEGRATED = {
+    "skew_normal": stats.skewnorm(4, 1.5, 2),
+    "von_mises": stats.vonmises(2.5, 3.0),
 }
 LEVELS = np.array([1e-9, 0.013, 0.31, 0.55, 0.93, 1 - 2**-20])
 
@@ -73,7 +82,7 @@ def scipy_log_density(frozen, y):
 
 
 def test_the_table_covers_every_distribution():
-    assert {*CASES, "multivariate_normal"} == set(distributions.__all__)
+    assert {*CASES, *INTEGRATED, "multivariate_normal"} == set(distributions.__all__)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -113,6 +122,72 @@ def test_fit_recovers_the_sampler_and_reaches_scipy(name):
         with np.errstate(all="ignore"):
             rival = rival.dist(*rival.dist.fit(y, **case.held))
     assert fit.loglik >= scipy_log_density(rival, y).sum() - 1e-8
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_moments_match_scipy(name):
+    model, case = getattr(distributions, name), CASES[name]
+    rules = model.mean, model.variance
+    found = [call_by_name(rule, case.parameters | case.columns) for rule in rules]
+    np.testing.assert_allclose(found, case.scipy.stats(), rtol=1e-10)
+
+
+@pytest.mark.parametrize("shape", [-0.3, -0.019, 0.0, 1e-9, 0.011, 0.45])
+def test_the_gev_moments_pass_smoothly_through_zero(shape):
+    with mp.workdps(60):
+        k = mp.mpf(shape or 1e-20)
+        first, second = mp.gamma(1 - k), mp.gamma(1 - 2 * k)
+        expected = [float((first - 1) / k), float((second - first**2) / k**2)]
+    found = distributions.gev.mean(0.0, 1.0, shape), distributions.gev.variance(1.0, shape)
+    np.testing.assert_allclose(found, expected, rtol=1e-10)
+
+
+@quickly_compiled
+def generalized_gamma_slopes(q):
+    def tail(q):
+        return distributions.generalized_gamma.log_survival(np.exp(0.7), 0.0, 1.0, q)
+
+    return tail(q), jax.jacfwd(tail)(q), jax.jacfwd(jax.jacfwd(tail))(q)
+
+
+@pytest.mark.parametrize("q", [-0.021, -0.019, 0.0, 1e-6, 0.005, 2.0])
+def test_the_generalized_gamma_passes_smoothly_through_the_lognormal(q):
+    def log_density(w, q):
+        shape = q**-2
+        kernel = shape * (mp.log(shape) + q * w - mp.exp(q * w))
+        return mp.log(abs(q)) + kernel - mp.loggamma(shape)
+
+    def log_survival(q):
+        return mp.log(mp.quad(lambda w: mp.exp(log_density(w, q)), [0.7, 2, 5, 14]))
+
+    with mp.workdps(70):
+        at, step = mp.mpf(q or 1e-14), mp.mpf(1e-8)
+        low, middle, high = (log_survival(at + k * step) for k in (-1, 0, 1))
+        expected = middle, (high - low) / (2 * step), (high - 2 * middle + low) / step**2
+        density = log_density(0.7, at) - 0.7
+    found = generalized_gamma_slopes(q)
+    np.testing.assert_allclose(found, np.array(expected, dtype=float), rtol=1e-6)
+    found = distributions.generalized_gamma(np.exp(0.7), 0.0, 1.0, q)
+    assert found == pytest.approx(float(density), rel=1e-12)
+
+
+@pytest.mark.parametrize("name", INTEGRATED)
+def test_distributions_whose_tails_are_integrated(name):
+    model, law = getattr(distributions, name), INTEGRATED[name]
+    y = law.rvs(400, random_state=0)
+    y = np.angle(np.exp(1j * y)) if name == "von_mises" else y
+    fit = ml.fit(model, y)
+    shape, loc, scale = law.dist.fit(y, **({"fscale": 1} if name == "von_mises" else {}))
+    law = law.dist(shape, loc, scale)
+    assert fit.ok and not fit.other_maxima and fit.loglik == pytest.approx(law.logpdf(y).sum())
+    expected = law.cdf(y[:5]) - (law.cdf(-np.pi) if name == "von_mises" else 0)
+    np.testing.assert_allclose(fit.predict(y[:5], "cdf").estimates["cdf"], expected, rtol=1e-3)
+    assert stats.ks_2samp(fit.simulate(5)["y"].ravel(), y).pvalue > 0.01
+
+
+def test_angles_must_be_in_one_turn():
+    with pytest.raises(ml.DataError, match="row 1 .*radians from -pi to pi"):
+        ml.fit(distributions.von_mises, [1.0, 270.0, 2.0])
 
 
 def test_multivariate_normal_reaches_the_closed_form():

@@ -82,7 +82,7 @@ def test_imports_point_one_way():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("mlefit."):
                 target = node.module.split(".")[1]
                 assert LAYERS.index(target) <= LAYERS.index(layer), (path, node.module)
-                general = node.module == "mlefit._blocks.completion"
+                general = node.module in ("mlefit._blocks.completion", "mlefit._blocks.outcomes")
                 if target in ("distributions", "_blocks") and not general:
                     assert layer in ("distributions", "_blocks", "__init__"), (path, node.module)
 

@@ -3,7 +3,7 @@
 from mlefit import distributions, optimizers, special
 from mlefit._api.evaluation import information, loglik, score, surface
 from mlefit._api.fits import Fits
-from mlefit._api.fitting import compare, fit
+from mlefit._api.fitting import compare, fit, table
 from mlefit._api.many import fit_many
 from mlefit._api.result import Fit
 from mlefit._blocks import (
@@ -73,6 +73,7 @@ __all__ = [
     "simplex",
     "special",
     "surface",
+    "table",
     "truncated",
     "unit_interval",
     "zero_inflated",

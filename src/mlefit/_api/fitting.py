@@ -5,6 +5,7 @@ from typing import Any
 
 from mlefit._api.result import Fit
 from mlefit._base import double_precision, whole_number
+from mlefit._display.table import Table
 from mlefit._errors import ModelError, warn
 from mlefit._inference.comparison.comparability import checked_fit
 from mlefit._inference.comparison.ranking import Comparison
@@ -33,6 +34,7 @@ def fit(
     sampling_weights: Any = None,
     covariance: str | None = None,
     cluster: Any = None,
+    strata: Any = None,
     lags: int | None = None,
     nodes: int | None = None,
     missing: str = "raise",
@@ -54,6 +56,7 @@ def fit(
         sampling_weights: survey weights, which make the sandwich the default covariance.
         covariance: "hessian", "opg", "sandwich" or "hac".
         cluster: labels for the cluster sandwich, as an array or a column name.
+        strata: labels of a stratified sample, within which any clusters are nested.
         lags: of the HAC covariance; by default floor(4 (n / 100)^(2/9)).
         nodes: for each latent value, of which 1 is Laplace's approximation. By default there are
             as many as it takes, or where values are tied together, one that is checked.
@@ -63,6 +66,10 @@ def fit(
 
     Warns:
         FitWarning: once, if the result has problems.
+
+    >>> fit = ml.fit(ml.distributions.normal, [1.0, 2.0, 3.0, 6.0])
+    >>> round(fit.estimates["mu"], 3), round(fit.standard_errors["mu"], 3)
+    (3.0, 0.935)
     """
     seed = whole_number(seed, "seed", 0)
     method = choose(optimizer, seed)
@@ -73,10 +80,15 @@ def fit(
         weights=weights,
         sampling_weights=sampling_weights,
         groups=cluster,
+        strata=strata,
         missing=missing,
     )
     choose_nodes(likelihood, nodes)
     estimator = choose_estimator(likelihood, covariance, lags, clustered=cluster is not None)
+    if strata is not None and not estimator.robust:
+        raise ModelError(
+            f"strata= gives the sandwich, not covariance={covariance!r}. Leave one out."
+        )
     likelihood = with_units(likelihood, estimator)
     given = likelihood.layout.read_start(start)
     with likelihood.reporting(progress_bar(progress, f"Fitting {model.name}", "passes")):
@@ -93,6 +105,10 @@ def compare(*fits: Any, data: Any = None, criterion: str = "aic", **named: Any) 
     """Rank fits to the same data by "aic", "aicc" or "bic". Keywords give them names.
 
     With `data`, models may stand in for fits, and are fitted first.
+
+    >>> waits = [0.1, 0.3, 0.5, 1.2, 2.0, 6.1]
+    >>> ml.compare(ml.distributions.normal, ml.distributions.exponential, data=waits).names
+    ('exponential', 'normal')
     """
     criterion = checked_method(criterion, "aic", "aicc", "bic", what="criterion")
     if not fits and not named:
@@ -107,3 +123,27 @@ def compare(*fits: Any, data: Any = None, criterion: str = "aic", **named: Any) 
     return Comparison.of(
         unnamed + [(name, fitted(item)) for name, item in named.items()], criterion
     )
+
+
+@double_precision
+def table(
+    *fits: Fit, exp: bool = False, digits: int = 3, level: float = 0.95, **named: Fit
+) -> Table:
+    """Fits side by side, as text, HTML, LaTeX, Markdown or a frame. Keywords give them names.
+
+    Coefficients get a p-value, and with `exp` become ratios. They are the parameters that have a
+    formula, and those declared `real`, except for single numbers beside a formula.
+
+    >>> visits = {"y": [1, 3, 5, 7], "site": ["a", "a", "b", "b"]}
+    >>> fit = ml.fit(ml.regression(ml.distributions.poisson, mu="site"), visits)
+    >>> print(ml.table(visits=fit, exp=True, digits=2).to_markdown().splitlines()[4])
+    | mu[site[T.b]]  |     3.00 | 0.97 to 9.30 | 0.057 |
+    """
+    every = [(getattr(own, "model_name", ""), own) for own in fits] + list(named.items())
+    if not every:
+        raise ModelError("table needs at least one fit.")
+    for name, own in every:
+        if not isinstance(own, Fit):
+            given = f"{name}=" * (name in named) + type(own).__name__
+            raise ModelError(f"table takes results of ml.fit, each as one argument; got {given}.")
+    return Table.of(every, bool(exp), whole_number(digits, "digits", 0, 15), level)

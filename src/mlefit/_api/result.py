@@ -1,6 +1,6 @@
 """The result of a fit, and the way in to everything that can be done with it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -10,6 +10,7 @@ import numpy as np
 from mlefit._base import Array, double_precision
 from mlefit._display import plots
 from mlefit._display.latent import LatentValues
+from mlefit._display.predictions import Effects, Prediction
 from mlefit._display.report import Displayed, Report, df_column
 from mlefit._display.summary import summarize
 from mlefit._errors import DataError, ModelError, suggestion, warn
@@ -19,6 +20,7 @@ from mlefit._inference.diagnostics.panel import panel
 from mlefit._inference.diagnostics.spectrum import spectrum
 from mlefit._inference.functions import prediction
 from mlefit._inference.functions.derived import Derived, checked_method
+from mlefit._inference.functions.effects import effects
 from mlefit._inference.hypotheses.significance import Test
 from mlefit._inference.hypotheses.wald_test import wald_test
 from mlefit._inference.intervals import Intervals, two_sided
@@ -74,7 +76,8 @@ class Fit(Record, Displayed):
         """
         if isinstance(level, str):
             raise ModelError(f"The first argument is the level. Write method={level!r}.")
-        entries, shown = self._entries, self._entries_named(parameters)
+        entries = self._entries
+        shown = entries.find_all(list(entries.shapes) if parameters is None else parameters)
         side = checked_method(side, "both", "upper", "lower", what="side")
         method = method or ("wald" if side == "both" else "profile")
         if checked_method(method, "wald", "profile") == "profile":
@@ -107,13 +110,28 @@ class Fit(Record, Displayed):
         return contours.profile_regions(self, pair, levels, points, progress)
 
     @double_precision
-    def derive(self, function: Callable[[dict[str, Any]], Any]) -> Derived:
-        """A `jax.numpy` function of the estimates dict: a number, an array, or a dict of them."""
+    def derive(self, function: Callable[[dict[str, Any]], Any] | str | Sequence[str]) -> Derived:
+        """A `jax.numpy` function of the estimates dict: a number, an array, or a dict of them.
+
+        The dict also gives an entry by its label, as `p["mu[x]"]`, and all those of a term.
+
+        >>> fit = ml.fit(ml.distributions.exponential, [1.0, 2.0, 3.0, 2.0])
+        >>> mean = fit.derive(lambda p: 1 / p["rate"])
+        >>> round(mean.estimate, 3), round(mean.standard_error, 3)
+        (2.0, 1.0)
+        """
         return Derived.of(self, function, hold_bounds=True)
 
     @double_precision
-    def wald_test(self, function: Callable[[dict[str, Any]], Any]) -> Test:
-        """Test that `function(estimates)` is zero, using this fit's covariance."""
+    def wald_test(self, function: Callable[[dict[str, Any]], Any] | str | Sequence[str]) -> Test:
+        """Test that `function(estimates)` is zero, or all the entries of some labels or terms.
+
+        >>> visits = {"y": [1, 3, 5, 7, 2, 4], "site": list("aabbcc")}
+        >>> fit = ml.fit(ml.regression(ml.distributions.poisson, mu="site"), visits)
+        >>> test = fit.wald_test("mu[site]")
+        >>> test.df, round(test.p_value, 3)
+        (2, 0.111)
+        """
         return wald_test(self, function)
 
     @double_precision
@@ -138,20 +156,57 @@ class Fit(Record, Displayed):
     def predict(
         self,
         data: Any = None,
-        function: Callable[..., Any] | None = None,
+        function: Callable[..., Any] | str | Sequence[str] | None = None,
         *,
-        quantile: float | None = None,
+        quantile: float | Sequence[float] | None = None,
+        average: bool = False,
+        by: Any = None,
         level: float = 0.95,
+        method: str = "wald",
         groups: str = "known",
         part: str | None = None,
-    ) -> prediction.Prediction:
+    ) -> Prediction:
         """Each row's parameters with intervals, for new `data` or for the rows fitted.
 
-        Or predict a `quantile` of the response, or a `function` of one row that names the
-        parameters and columns it needs. Latent values are those of a row's group if that is
-        "known", and otherwise averaged over, as they all are with `groups="average"`.
+        Args:
+            function: "mean" or "sd" of the response; its "cdf", "survival" or "hazard" at the value
+                in the data; a parameter's name; a list of those; or a function of one row that
+                names the parameters and columns it needs.
+            quantile: one probability, or a list of them.
+            average: whether to give one average over the rows, under the fit's weights.
+            by: columns whose groups each get an average.
+            method: of the intervals, "wald" or "profile".
+            groups: latent values are those of a row's group if that is "known", and otherwise
+                averaged over, as they all are with "average", and in averages over rows.
+
+        >>> fit = ml.fit(ml.distributions.exponential, [1.0, 2.0, 3.0])
+        >>> fit.predict({"y": [2.0]}, "survival").estimates["survival"].round(3)
+        array([0.368])
         """
-        return prediction.predict(self._part(part), data, function, quantile, level, groups)
+        options = level, method, groups, average, by
+        return prediction.predict(self._part(part), data, function, quantile, *options)
+
+    @double_precision
+    def effects(
+        self,
+        *variables: str,
+        of: Callable[..., Any] | str = "mean",
+        by: Any = None,
+        data: Any = None,
+        level: float = 0.95,
+        part: str | None = None,
+    ) -> Effects:
+        """The average slope in a column of numbers, or each level's contrast with the baseline.
+
+        They are `of` anything that `predict` takes, and are averaged over the rows fitted or those
+        of `data`, overall or `by` group.
+
+        >>> visits = {"y": [1, 3, 5, 7], "site": ["a", "a", "b", "b"]}
+        >>> fit = ml.fit(ml.regression(ml.distributions.poisson, mu="site"), visits)
+        >>> round(fit.effects("site").estimates["site[b]"], 3)
+        4.0
+        """
+        return effects(self._part(part), variables, of, data, by, level)
 
     @double_precision
     def membership(self, data: Any = None, *, part: str | None = None) -> Array:
@@ -183,14 +238,19 @@ class Fit(Record, Displayed):
         return checking.goodness_of_fit(self, n, seed, progress)
 
     @double_precision
-    def plot(self, *, seed: int = 0, part: str | None = None) -> Any:
-        """A matplotlib figure of density, CDF, Q-Q and P-P plots.
+    def plot(self, *, by: Any = None, seed: int = 0, part: str | None = None) -> Any:
+        """A matplotlib figure of density, CDF or survival, Q-Q and P-P plots.
 
+        With `by`, each group's survival curve over its Kaplan-Meier one, or if uncensored, its CDF.
         For an extended or binned fit, the histogram with the components and the pulls; for latent
         values, those with their intervals. Without a distribution of one response and the data to
         set it against, the estimates and intervals.
         """
         fit = self._part(part)
+        if fit.latent and by is not None:
+            raise ModelError("Latent values take no by=. Plot a prediction with average=True.")
+        if by is not None:
+            return panel(fit, seed, by)
         if fit.latent:
             return fit.latent.plot()
         if (model := fit._source and fit._source.likelihood.model) and not model.parts:
@@ -231,18 +291,6 @@ class Fit(Record, Displayed):
             raise ModelError(f"{self.model_name} has no part {name!r}. {known}")
         part = source.likelihood.parts[name]
         return replace(self, model_name=part.model.name, _source=source._replace(likelihood=part))
-
-    def _entries_named(self, parameters: Any) -> list[int]:
-        if parameters is None:
-            return list(range(len(self._values)))
-        several = isinstance(parameters, Iterable) and not isinstance(parameters, str)
-        keys = list(parameters) if several else [parameters]
-        if not keys or not all(isinstance(key, str) for key in keys):
-            raise ModelError(
-                f"parameters must be a name or a list of names, such as {self.labels[0]!r}; "
-                f"got {parameters!r}."
-            )
-        return sorted({entry for key in keys for entry in self._entries.find(key)})
 
     def _free_entry(self, name: str) -> int:
         if not isinstance(name, str):

@@ -4,7 +4,7 @@ A row's linear predictor is one variable however wide its design, so nothing her
 parameters where the design is sparse.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -142,9 +142,16 @@ class Stretch:
         self._variables = self._variables_at(near.point, near.slots)
         value, *self._slopes = self._run(result.sloped, self._variables)
         self.values = np.broadcast_to(value, rows.shape)
-        self.errors, self._rates = np.full(rows.shape, np.nan), list[Array]()
-        if result.has_slopes:
-            self.errors, self._rates = self._by_pairs() or self._by_directions()
+
+    @cached_property
+    def _steepest(self) -> tuple[Array, list[Array]]:
+        if not self._result.has_slopes:
+            return np.full(self._rows.shape, np.nan), []
+        return self._by_pairs() or self._by_directions()
+
+    @property
+    def errors(self) -> Array:
+        return self._steepest[0]
 
     def _variables_at(self, point: Array, slots: Array) -> list[Array]:
         linear = (design.times(slots[:, at])[0] for design, at in self._designs)
@@ -164,11 +171,24 @@ class Stretch:
 
     def moved(self, distances: Array) -> Array:
         """The values some standard errors along each row's own steepest direction."""
-        return self._value([v + distances * rate for v, rate in zip(self._variables, self._rates)])
+        rates = self._steepest[1]
+        return self._value([v + distances * rate for v, rate in zip(self._variables, rates)])
 
     def along(self, moves: Array) -> Array:
         """The slopes along each column of `moves`, as (rows, columns)."""
         return self._combined(self._loadings(_padded(moves)), moves.shape[1]).T
+
+    def totals(self, sums: Callable[[Array, Any], Array]) -> Array:
+        """The slopes as (sums, coordinates), where `sums` adds a matrix's rows times factors."""
+        near, ones = self._near, np.ones((*self._rows.shape, 1))
+        parts: list[Any] = [([own], ones) for own in self._result.coordinates]
+        for design, at in self._designs:
+            matrix = design.columns.T if isinstance(design, Dense) else design.matrix
+            parts.append((near.owners[at], matrix))
+        total = np.zeros((len(near.point) + 1, len(sums(ones[:, 0], ones))))
+        for (owners, matrix), slope in zip(parts, self._slopes):
+            np.add.at(total, owners, sums(slope, matrix).T)
+        return total[:-1].T
 
     def jacobian(self) -> "csr_array":
         """The slopes in the coordinates."""

@@ -17,8 +17,16 @@ from mlefit._data.columns import (
 )
 from mlefit._data.containers import read_column
 from mlefit._data.gaps import complete_rows, unmeant_gaps
-from mlefit._data.levels import encode, recode
-from mlefit._data.selection import GROUPS, WEIGHTS, check_indexes, equal_lengths, select, unstack
+from mlefit._data.levels import Levels, encode, recode
+from mlefit._data.selection import (
+    GROUPS,
+    STRATA,
+    WEIGHTS,
+    check_indexes,
+    equal_lengths,
+    select,
+    unstack,
+)
 from mlefit._data.sparse import same_values
 from mlefit._data.table import Table
 from mlefit._data.text import check_text, first_non_number
@@ -32,30 +40,45 @@ _CHANGED = "The data have changed since the fit. Pass cluster= to a new ml.fit."
 
 
 def read_table(
+    model: Model, data: Any, *, levels: Labels | None = None, many: bool = False, **reading: Any
+) -> tuple[Model, Table]:
+    """Check and copy the data. The model comes back with the designs it learnt from them.
+
+    `levels` has the labels of an earlier table, whose coding these data are to follow. The groups
+    are data sets if there are `many`. `reading` goes to `read_rows`.
+    """
+    columns, table = read_rows(model, data, levels or {}, **reading)
+    if model.designs and not design_rows(model, table, columns).count:  # an empty partition
+        return model, replace(table, columns={model.response: np.zeros(0)})
+    model, table = _with_columns(model, table, columns, levels or {})
+    check_support(model, table)
+    return model, with_bin_summaries(model, table, table.groups if many else None)
+
+
+def read_rows(
     model: Model,
     data: Any,
+    levels: Labels,
     *,
     weights: Any = None,
     sampling_weights: Any = None,
     groups: Any = None,
+    strata: Any = None,
     missing: str = "raise",
     stacked: bool = False,
     place: str = "",
     allow_empty: bool = False,
-    levels: Labels | None = None,
-    many: bool = False,
-) -> tuple[Model, Table]:
-    """Check and copy the data. The model comes back with the designs it learnt from them.
+) -> tuple[dict[str, Column], Table]:
+    """The complete rows of the user's own columns, and a table with all else about those rows.
 
-    `groups` labels clusters, or data sets if there are `many`; if `stacked`, the first axis does.
-    `levels` has the labels of an earlier table, whose coding these data are to follow.
+    `groups` labels clusters or data sets; if `stacked`, the first axis does.
     """
     if missing not in ("raise", "drop"):
         raise ModelError(f'missing must be "raise" or "drop"; got {missing!r}.')
     if weights is not None and sampling_weights is not None:
         raise ModelError("Give either weights or sampling_weights: their product, if need be.")
-    sampling, levels = sampling_weights is not None, levels or {}
-    extras = {WEIGHTS: sampling_weights if sampling else weights, GROUPS: groups}
+    sampling = sampling_weights is not None
+    extras = {WEIGHTS: sampling_weights if sampling else weights, GROUPS: groups, STRATA: strata}
     if model.joint and extras[WEIGHTS] is not None:
         raise ModelError(
             "A joint model's rows are not independent, so they cannot be weighted. "
@@ -74,9 +97,15 @@ def read_table(
             "the whole range and a count of 0."
         )
     table = Table({}, sampling=sampling, place=place, source=data, stacked_length=stacked_length)
+    if isinstance(extras[WEIGHTS], str):
+        table = replace(table, weights_column=extras[WEIGHTS])
     _check_texts(model, columns, titles, table, levels)
     if WEIGHTS in columns:
         columns[WEIGHTS] = Column(_weights(titles[WEIGHTS], columns[WEIGHTS], table))
+        table = replace(table, weights=columns[WEIGHTS].values)
+    if STRATA in columns:
+        codes, found = _coded(titles[STRATA], columns[STRATA])
+        table = replace(table, strata=codes, strata_levels=found)
     if GROUPS in columns:
         table = _with_groups(table, columns[GROUPS], titles[GROUPS])
     elif stacked:
@@ -85,20 +114,12 @@ def read_table(
         table = replace(table, groups=codes, group_levels=tuple(range(count)))
 
     keep, dropped = complete_rows(model, columns, titles, table.name_rows, missing)
-    if keep is not None:
-        if not len(keep) and not allow_empty:
-            raise DataError("No rows are left: each has a missing value or a weight of zero.")
-        columns = {key: column.take(keep) for key, column in columns.items()}
-    table = replace(
-        table,
-        weights=columns[WEIGHTS].values if WEIGHTS in columns else None,
-        groups=table.groups if keep is None or table.groups is None else table.groups[keep],
-        positions=keep,
-        dropped=dropped,
-    )
-    model, table = _with_columns(model, table, columns, levels)
-    check_support(model, table)
-    return model, with_bin_summaries(model, table, table.groups if many else None)
+    if keep is None:
+        return columns, table
+    if not len(keep) and not allow_empty:
+        raise DataError("No rows are left: each has a missing value or a weight of zero.")
+    kept = {key: column.take(keep) for key, column in columns.items()}
+    return kept, replace(table.take(keep), dropped=dropped)
 
 
 def with_bin_summaries(model: Model, table: Table, sets: Array | None) -> Table:
@@ -144,11 +165,11 @@ def _read_columns(
     labels = {k for k, use in uses if use == TextUse.LABELS} - {
         k for k, use in uses if use != TextUse.LABELS
     }
-    labels |= {GROUPS, *(own.shape[0] for own in model.latents.values() if own.shape)}
+    labels |= {GROUPS, STRATA, *(own.shape[0] for own in model.latents.values() if own.shape)}
     return {k: read_column(titles[k], v, labelling=k in labels) for k, v in sources.items()}, titles
 
 
-def _shaping(model: Model) -> set[int | str]:
+def shaping(model: Model) -> set[int | str]:
     return {length for constraint in model.parameters.values() for length in constraint.shape}
 
 
@@ -160,7 +181,7 @@ def _check_texts(
     levels: Labels,
 ) -> None:
     """This comes before rows are dropped, as a dropped row may hold the only "NA"."""
-    uses = dict.fromkeys((_shaping(model) - set(levels)) | {GROUPS}, TextUse.LABELS)
+    uses = dict.fromkeys((shaping(model) - set(levels)) | {GROUPS, STRATA}, TextUse.LABELS)
     for design in model.designs:
         for name, use in design.inputs(columns).items():
             uses[name] = max(use, uses.get(name, use))
@@ -174,16 +195,34 @@ def _weights(title: str, column: Column, table: Table) -> Array:
     return own_floats(column)
 
 
-def _with_groups(table: Table, column: Column, title: str) -> Table:
-    """Code groups before rows are dropped, so that a group which loses them all is still seen."""
+def _coded(title: str, column: Column) -> tuple[Array, Levels]:
+    """Code labels before rows are dropped, so that a group which loses them all is still seen."""
     if column.values.dtype == float and np.isinf(column.values).any():
         raise DataError(f"{title!r} has infinite labels. Give each group a finite number.")
     if not len(absent := missing_rows(column)):
-        codes, levels = encode(title, column)
-    else:
-        codes, present = np.full(len(column), -1), np.delete(np.arange(len(column)), absent)
-        codes[present], levels = encode(title, column.take(present))
+        return encode(title, column)
+    codes, present = np.full(len(column), -1), np.delete(np.arange(len(column)), absent)
+    codes[present], levels = encode(title, column.take(present))
+    return codes, levels
+
+
+def _with_groups(table: Table, column: Column, title: str) -> Table:
+    """Surveys number their clusters afresh in each stratum."""
+    codes, levels = _coded(title, column)
+    if table.strata is not None and levels and table.strata_levels:
+        keys, codes = np.unique(
+            table.strata.clip(0) * len(levels) + codes.clip(0), return_inverse=True
+        )
+        pairs = zip(*np.divmod(keys, len(levels)))
+        levels = tuple((table.strata_levels[stratum], levels[own]) for stratum, own in pairs)
     return replace(table, groups=codes, group_levels=levels)
+
+
+def design_rows(model: Model, table: Table, columns: Mapping[str, Column]) -> Rows:
+    """What a design may know of these rows."""
+    count = len(next(iter(columns.values()))) if columns else 1
+    frequencies = None if table.sampling else table.weights
+    return Rows(count, frequencies, table.name_rows, frozenset(model.infinite_columns))
 
 
 def _with_columns(
@@ -191,9 +230,7 @@ def _with_columns(
 ) -> tuple[Model, Table]:
     """Add the model's columns as numbers, with those that its designs build from complete rows."""
     if model.designs:
-        count = len(next(iter(columns.values()))) if columns else 1
-        frequencies = None if table.sampling else table.weights
-        rows = Rows(count, frequencies, table.name_rows, frozenset(model.infinite_columns))
+        rows = design_rows(model, table, columns)
         designs, outputs = zip(*(design.build(columns, rows) for design in model.designs))
         model = model.replace(designs=designs)
         columns = {name: c for some in (columns, *outputs) for name, c in some.items()}
@@ -202,12 +239,12 @@ def _with_columns(
         if (column := columns.get(name)) is None:
             continue
         if model.ranked and name == model.response and len(column):
-            column = _as_ranks(name, column, name in levels)
+            column = as_ranks(name, column, name in levels)
         if column.kind != "category" or not len(column):
             values[name] = _numbers(model, name, column)
             if column.labels:
                 labels[name] = column.labels
-        elif name not in _shaping(model) or column.values.ndim != 1:
+        elif name not in shaping(model) or column.values.ndim != 1:
             raise _text_error(name, column, table)
         elif name in levels:
             estimated = any(name in own.shape for own in model.estimated.values())
@@ -221,7 +258,7 @@ def _with_columns(
     return model, replace(table, columns=values, labels=labels, booleans=booleans)
 
 
-def _as_ranks(name: str, column: Column, known: bool) -> Column:
+def as_ranks(name: str, column: Column, known: bool = False) -> Column:
     """Numbers as categories. Text has no order but the alphabet's, unless its type gives one."""
     if column.kind != "category":
         codes, found = encode(name, column)

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,28 @@ def categories(
     return Column(
         np.asarray(codes), "category", None, tuple(distinct), declared, gaps, False, ordered
     )
+
+
+def joined(name: str, parts: Sequence[Column]) -> Column:
+    """Parts of one complete column, end to end. Each part may have levels of its own."""
+    if len({part.kind == "category" for part in parts}) > 1:
+        raise DataError(f"Column {name!r} is text in some partitions only. Give it one type.")
+    if parts[0].kind != "category":
+        exact = [part.values.dtype for part in parts if part.values.dtype != float]
+        values = [part.values.astype(exact[0]) if exact else part.values for part in parts]
+        return Column(np.concatenate(values), parts[0].kind)
+    each = sorted((part.levels for part in parts), key=len, reverse=True)
+    levels = list(dict.fromkeys(level for own in each for level in own))
+    if not parts[0].ordered and all(list(own) == _sorted(list(own)) for own in each):
+        levels = _sorted(levels)
+    position = {level: index for index, level in enumerate(levels)}
+    codes = [np.array([position[level] for level in part.levels])[part.values] for part in parts]
+    return replace(parts[0], values=np.concatenate(codes), levels=tuple(levels), gaps=None)
+
+
+def first_of_each(name: str, column: Column) -> Array:
+    """The first row of each level."""
+    return np.unique(encode(name, column)[0], return_index=True)[1]
 
 
 def _own_value(level: Any, among_text: bool) -> Hashable:

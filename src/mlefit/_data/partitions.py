@@ -10,7 +10,7 @@ from mlefit._data.selection import check_optional_columns
 from mlefit._errors import DataError, ModelError, listing
 from mlefit._model.model import Model
 
-EXTRAS = ("weights", "sampling_weights", "groups")
+EXTRAS = ("weights", "sampling_weights", "groups", "strata")
 
 # Tasks that leave a partition's rows in the order in which they happened to arrive.
 _SHUFFLE = re.compile(r"disk.?shuffle|shuffle.?p2p|p2p.?shuffle|hash.?join")
@@ -22,28 +22,42 @@ def is_lazy(data: Any) -> bool:
     return any(hasattr(item, "__dask_graph__") for item in items)
 
 
+def is_frame(data: Any) -> bool:
+    """Whether data are a Dask DataFrame."""
+    return hasattr(data, "divisions") and data.ndim == 2
+
+
 def split(model: Model, data: Any, reading: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Delayed partitions, and the arguments with which `read_table` reads each of them."""
     _check_model(model)
-    reading = dict(reading)
     arrays = {
         f"<{key}>": reading[key] for key in EXTRAS if not isinstance(reading.get(key), str | None)
     }
+    named = {**reading, **{name.strip("<>"): name for name in arrays}}
+    if not (is_frame(data) or isinstance(data, Mapping)):
+        return _aligned({model.columns[0]: data} | arrays), named
+    present = _wanted(model, data, reading)
+    if is_frame(data) and not arrays:
+        return _pieces(data[present].simplify()), named
+    return _aligned({name: data[name] for name in present} | arrays), named
+
+
+def _wanted(model: Model, data: Any, reading: Mapping[str, Any]) -> list[Any]:
+    """Selecting first lets Dask skip the other columns when it reads files."""
+    names = list(data.columns if is_frame(data) else data)
     wanted = {*model.columns, *model.optional_columns}
+    wanted -= {name for design in model.designs for name in design.outputs}
+    wanted.update(name for design in model.designs for name in design.inputs(names))
     wanted.update(reading[key] for key in EXTRAS if isinstance(reading.get(key), str))
-    reading |= {name.strip("<>"): name for name in arrays}
-    is_frame = hasattr(data, "divisions") and data.ndim == 2
-    if not (is_frame or isinstance(data, Mapping)):
-        return _aligned({model.columns[0]: data} | arrays), reading
-    names = list(data.columns if is_frame else data)
     check_optional_columns(model, [name for name in names if isinstance(name, str)], wanted)
-    # Selecting first lets Dask skip the other columns when it reads files.
-    present = [name for name in names if name in wanted]
-    if model.multivariate or not wanted - {*model.optional_columns} <= {*present}:
-        present = names  # as variables of the response, or to be offered in a message
-    if is_frame and not arrays:
-        return _pieces(data[present].simplify()), reading
-    return _aligned({name: data[name] for name in present} | arrays), reading
+    if model.multivariate or not wanted - {*model.optional_columns} <= {*names}:
+        return names  # as variables of the response, or to be offered in a message
+    return [name for name in names if name in wanted]
+
+
+def by_group(model: Model, data: Any, reading: Mapping[str, Any]) -> list[Any]:
+    """Delayed partitions that each hold whole groups."""
+    return _pieces(data[_wanted(model, data, reading)].shuffle(on=reading["groups"]).simplify())
 
 
 def _pieces(frame: Any) -> list[Any]:
@@ -68,11 +82,6 @@ def _check_model(model: Model) -> None:
         raise ModelError(
             "A joint model needs whole columns at once, so it cannot run on Dask data. "
             "Call .compute() on the data first."
-        )
-    if model.designs:
-        raise ModelError(
-            "A formula's coding must be learnt from all rows, so it cannot run on Dask data. "
-            'Build the design as columns, as in {"y": frame["y"], "X": frame[names]}.'
         )
 
 

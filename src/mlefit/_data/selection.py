@@ -17,7 +17,7 @@ from mlefit._errors import DataError, listing, suggestion
 from mlefit._model.designs import Column
 from mlefit._model.model import Model
 
-WEIGHTS, GROUPS = "<weights>", "<groups>"
+WEIGHTS, GROUPS, STRATA = "<weights>", "<groups>", "<strata>"
 
 
 def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
@@ -68,11 +68,11 @@ def select(
     named = lookup(data)
     if named is None:
         names = [*dict.fromkeys([*names, *(k for d in model.designs for k in d.inputs(()))])]
-        names = names or [model.response]  # a formula of constants needs only the number of rows
+        names = names or [model.response]  # a formula of constants needs only the rows' number
         if len(names) != 1 or isinstance(data, str | None):
             raise DataError(
-                f"{model.name} needs the column{'s' * (len(names) > 1)} {listing(names)}. Pass a dict "
-                f"or a data frame with those names; got {type(data).__name__}."
+                f"{model.name} needs the column{'s' * (len(names) > 1)} {listing(names)}. Pass a "
+                f"dict or a data frame with such names; got {type(data).__name__}."
             )
         named = names[:1], lambda _: data
     available, get = named
@@ -176,7 +176,7 @@ def equal_lengths(
     length = next(iter(lengths.values()), 1)
     if not length and not allow_empty:
         raise DataError(f"The data are empty: no rows in {listing(lengths)}.")
-    for key in (WEIGHTS, GROUPS):
+    for key in (WEIGHTS, GROUPS, STRATA):
         if key in columns and columns[key].values.ndim != 1:
             raise DataError(f"{titles[key]!r} must have one value per row, in a 1-D array.")
     return {

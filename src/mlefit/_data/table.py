@@ -27,12 +27,15 @@ class Table:
     weight_scale: float = 1.0  # what sampling weights were divided by, to average one
     groups: Array | None = None  # codes of clusters, or of the data sets of `fit_many`
     group_levels: tuple[Any, ...] = ()
+    strata: Array | None = None  # codes; a cluster's label then has its stratum's in front
+    strata_levels: tuple[Any, ...] = ()
     positions: Array | None = None  # each row's place in the user's data, if not its own
     dropped: int = 0
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of widths and levels
     booleans: frozenset[str] = frozenset()
     place: str = ""  # where the rows are from, such as " of partition 3"
     source: Any = None  # the user's own data, in which clusters may later be looked up by name
+    weights_column: str | None = None  # their name in the user's data
     stacked_length: int = 0  # rows per data set, if data sets were stacked
 
     def __len__(self) -> int:
@@ -59,6 +62,13 @@ class Table:
         """Each row's place in the user's data."""
         return np.arange(len(self)) if self.positions is None else self.positions
 
+    def scores(self, name: str) -> tuple[float, ...]:
+        """The numbers that a column's codes stand for, if its levels are numbers."""
+        try:
+            return tuple(map(float, self.labels.get(name, ())))
+        except ValueError:
+            return ()
+
     def scaled(self, weight_scale: float) -> "Table":
         """The table with its sampling weights divided by a constant."""
         assert self.weights is not None
@@ -71,6 +81,7 @@ class Table:
             columns={name: values[rows] for name, values in self.columns.items()},
             weights=None if self.weights is None else self.weights[rows],
             groups=None if self.groups is None else self.groups[rows],
+            strata=None if self.strata is None else self.strata[rows],
             positions=rows if self.positions is None else self.positions[rows],
         )
 
@@ -80,7 +91,9 @@ class Table:
         first = tables[0]
         columns = {k: stacked_rows([table.columns[k] for table in tables]) for k in first.columns}
         weights = None if first.weights is None else stacked_rows([t.row_weights for t in tables])
-        return replace(first, columns=columns, weights=weights, groups=None, positions=None)
+        return replace(
+            first, columns=columns, weights=weights, groups=None, strata=None, positions=None
+        )
 
     def name_rows(self, rows: Array) -> str:
         """Rows as the user would count them, for a message."""

@@ -1,12 +1,13 @@
 """The panel of plots that sets a fitted distribution beside its data."""
 
+from collections.abc import Mapping
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._display.plots import label_axes, literal, pyplot
+from mlefit._display.plots import axes, label_axes, legend, literal, pyplot
 
 
 class Observed(NamedTuple):
@@ -18,10 +19,7 @@ class Observed(NamedTuple):
     located: Array  # whether a mass belongs in a histogram
     residuals: Array
     censored: bool
-
-    @property
-    def label(self) -> str:
-        return "data, allowing for censoring" if self.censored else "data"
+    label: str
 
 
 class Fitted(NamedTuple):
@@ -38,11 +36,20 @@ def draw_panel(title: str, data: Observed, model: Fitted) -> Any:
     figure, grid = pyplot().subplots(2, 2, figsize=(9, 7), layout="constrained")
     figure.suptitle(literal(title))
     _density(grid[0, 0], data, model)
-    _cumulative(grid[0, 1], data, model)
+    _cumulative(grid[0, 1], {"": (data, model)})
     _residuals(grid[1, 0], grid[1, 1], data.residuals, model.discrete or data.censored)
-    for ax, heading in zip(grid.flat, ("Density", "CDF", "Q-Q", "P-P")):
+    for ax, heading in zip(
+        grid.flat, ("Density", "Survival" if data.censored else "CDF", "Q-Q", "P-P")
+    ):
         ax.set_title(heading)
     return figure
+
+
+def draw_groups(title: str, groups: Mapping[str, tuple[Observed, Fitted]]) -> Any:
+    """Draw each group's fitted curve over its own data, and return the figure."""
+    _cumulative(ax := axes(None), groups)
+    ax.set_title(literal(title))
+    return ax.figure
 
 
 def _density(ax: Any, data: Observed, model: Fitted) -> None:
@@ -80,15 +87,23 @@ def _binned(starts: Array, places: Array, masses: Array, bins: Array) -> Array:
     return np.diff(below) + np.histogram(places[~wide], bins, weights=masses[~wide])[0]
 
 
-def _cumulative(ax: Any, data: Observed, model: Fitted) -> None:
-    finite = np.isfinite(data.places)
-    places = np.r_[model.grid[0], data.places[finite], model.grid[-1]]
-    heights = np.cumsum(np.r_[0, data.masses[finite], 0])
-    ax.step(places, heights, where="post", color="0.4", label=data.label)
-    style = "steps-post" if model.discrete else "default"
-    ax.plot(model.grid, model.cdf, drawstyle=style, label="fit")
-    label_axes(ax, model.response, "cumulative probability")
-    ax.legend()
+def _cumulative(ax: Any, groups: Mapping[str, tuple[Observed, Fitted]]) -> None:
+    """CDFs, or for censored data, survival curves."""
+    censored, drawn = any(data.censored for data, _ in groups.values()), list[Any]()
+    for index, (title, (data, model)) in enumerate(groups.items()):
+        finite, color = np.isfinite(data.places), f"C{index}"
+        places = np.r_[model.grid[0], data.places[finite], model.grid[-1]]
+        heights = np.cumsum(
+            np.r_[data.masses[data.places == -np.inf].sum(), data.masses[finite], 0]
+        )
+        heights, fitted = (1 - heights, 1 - model.cdf) if censored else (heights, model.cdf)
+        style = "steps-post" if model.discrete else "default"
+        (steps,) = ax.step(places, heights, where="post", color=color if title else "0.4", lw=0.8)
+        (line,) = ax.plot(model.grid, fitted, drawstyle=style, color=color, lw=2)
+        labels = (f"{title}: " * bool(title) + own for own in (data.label, "fit"))
+        drawn += zip((steps, line), labels)
+    label_axes(ax, model.response, "survival" if censored else "cumulative probability")
+    legend(ax, drawn)
 
 
 def _residuals(quantiles: Any, probabilities: Any, residuals: Array, randomised: bool) -> None:

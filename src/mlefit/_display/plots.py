@@ -8,6 +8,8 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._errors import import_extra
 
+_MOST_POINTS = 2000  # on one curve
+
 
 def pyplot() -> Any:
     return import_extra("matplotlib.pyplot", "plot")
@@ -92,12 +94,43 @@ def regions(
     return ax
 
 
-def intervals(ax: Any, labels: Sequence[str], values: Array, low: Array, high: Array) -> Any:
+def legend(ax: Any, drawn: Sequence[tuple[Any, str]]) -> None:
+    """Given outright, a label may start with an underscore."""
+    if named := [(line, literal(label)) for line, label in drawn if label]:
+        ax.legend(*zip(*named))
+
+
+def bands(ax: Any, curves: Sequence[tuple[str, Array]], ticks: Sequence[str]) -> Any:
+    """Labelled curves, each as rows of places, values and two ends. `ticks` names categories."""
+    ax, drawn = axes(ax), []
+    for index, (label, points) in enumerate(curves):
+        points = points[:, :: 1 + points.shape[1] // _MOST_POINTS]
+        x, values, low, high = np.unique(points, axis=1)
+        # Where other columns vary too, a line through the rows would only zigzag.
+        turns = np.count_nonzero(np.diff(np.sign(np.diff(values))))
+        if ticks or len(x) < 3 or not np.diff(x).all() or turns > max(len(x) / 5, 4):
+            x = x + bool(ticks) * (index + 0.5 - len(curves) / 2) * 0.4 / len(curves)
+            (line,) = ax.plot(x, values, "o", markersize=4)
+            ax.vlines(x, low, high, color=line.get_color(), linewidth=1)
+        else:
+            (line,) = ax.plot(x, values)
+            ax.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+        drawn.append((line, label))
+    if ticks:
+        ax.set_xticks(range(len(ticks)), map(literal, ticks))
+        ax.set_xlim(-0.5, len(ticks) - 0.5)
+    legend(ax, drawn)
+    return ax
+
+
+def intervals(
+    ax: Any, labels: Sequence[str], values: Array, low: Array, high: Array, level: float = 0.95
+) -> Any:
     """Estimates with their intervals, one to a line."""
     ax = axes(ax)
     rows = np.arange(len(labels))
     ax.hlines(rows, low, high)
     ax.plot(values, rows, "o")
     ax.set_yticks(rows, [literal(label) for label in labels])
-    ax.set(xlabel="estimate and 95% interval", ylim=(len(labels) - 0.5, -0.5))
+    ax.set(xlabel=f"estimate and {100 * level:g}% interval", ylim=(len(labels) - 0.5, -0.5))
     return ax

@@ -2,7 +2,8 @@
 
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from html import escape
 from itertools import pairwise
@@ -31,25 +32,26 @@ class Report:
     header: Header = ()
     rows: Sequence[Sequence[str]] = ()
     below: Sequence[str] = ()
+    most_rows: int = _MOST_ROWS
 
     @property
     def _rows(self) -> list[list[str]]:
-        return [[_printable(cell) for cell in row] for row in self.rows[:_MOST_ROWS]]
+        return [[printable(cell) for cell in row] for row in self.rows[: self.most_rows]]
 
     @property
     def _headings(self) -> list[tuple[str, range]]:
         """Each heading with the columns that it covers."""
         starts = [k for k, heading in enumerate(self.header) if heading is not None]
         spans = pairwise([*starts, len(self.header)])
-        return [(_printable(self.header[start] or ""), range(start, end)) for start, end in spans]
+        return [(printable(self.header[start] or ""), range(start, end)) for start, end in spans]
 
     @property
     def _below(self) -> list[str]:
-        hidden = len(self.rows) - _MOST_ROWS
+        hidden = len(self.rows) - self.most_rows
         return [f"{hidden:,} more rows are in to_frame()."] * (hidden > 0) + list(self.below)
 
     def text(self) -> str:
-        title = textwrap.wrap(_printable(self.title), WIDTH - len(self.status) - 2)
+        title = textwrap.wrap(printable(self.title), WIDTH - len(self.status) - 2)
         title[0] = (f"{title[0]}  ".ljust(_STATUS_EDGE - len(self.status)) + self.status).rstrip()
         tables = _aligned(self._headings, self._rows) if self.rows else []
         blocks = [title + _wrapped(self.above), *tables, _wrapped(self._below)]
@@ -76,7 +78,8 @@ class Report:
         )
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
+    """Text with its line breaks and other control characters spelled out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -84,7 +87,7 @@ def _wrapped(sentences: Sequence[str]) -> list[str]:
     return [
         line
         for sentence in sentences
-        for line in textwrap.wrap(_printable(sentence), WIDTH, subsequent_indent="  ")
+        for line in textwrap.wrap(printable(sentence), WIDTH, subsequent_indent="  ")
     ]
 
 
@@ -135,6 +138,21 @@ def to_error(value: float, error: float) -> str:
     if -7 <= place <= 5 and magnitude < 16:
         return f"{value:z.{max(-place, 0)}f}"
     return f"{value:z.{min(max(magnitude - place, 1), 15)}e}"
+
+
+def p_text(p: float, digits: int = 3) -> str:
+    """A p-value, which is never shown as zero."""
+    least = 10.0**-digits
+    return "" if math.isnan(p) else f"<{least:.{digits}f}" if p < least else f"{p:.{digits}f}"
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """The names, with a number after any that repeats."""
+    seen, distinct = Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        distinct.append(f"{name} ({seen[name]})" if seen[name] > 1 else name)
+    return distinct
 
 
 def tally(count: float) -> str:

@@ -1,6 +1,7 @@
 """Confidence intervals as a dict that also prints."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,43 @@ def interval_table(
     return [*header, ""], [[*row[:2], *row[3:], remark(pair)] for row, pair in zip(rows, status)]
 
 
+def interval_report(
+    method: str,
+    labels: Sequence[str],
+    values: Array,
+    ends: Array,
+    status: Sequence[Sequence[str]],
+    level: float,
+    df: Array | None = None,
+) -> tuple[Report, dict[str, Any]]:
+    """Intervals as they print, and as the columns of a frame."""
+    df, table = (
+        np.zeros(0) if df is None else df,
+        interval_table(labels, values, ends, status, level),
+    )
+    columns = {"estimate": values, "low": ends[:, 0], "high": ends[:, 1]} | df_column(df)
+    report = with_df(Report(f"Confidence intervals: {method}", "", (), *table), df)
+    return report, {"quantity": list(labels)} | columns
+
+
+class Ends(Displayed, tuple[Value, Value]):
+    """`(low, high)`, which prints as a table."""
+
+    _table: tuple[Report, dict[str, Any]]
+
+    @classmethod
+    def of(cls, low: Value, high: Value, report: Report, columns: dict[str, Any]) -> "Ends":
+        ends = cls((low, high))
+        ends._table = report, columns
+        return ends
+
+    def _report(self) -> Report:
+        return self._table[0]
+
+    def _columns(self) -> dict[str, Any]:
+        return self._table[1]
+
+
 class Intervals(Displayed, dict[str, tuple[Value, Value]]):
     """Maps each parameter's name to `(low, high)`, in its declared shape.
 
@@ -94,13 +132,14 @@ class Intervals(Displayed, dict[str, tuple[Value, Value]]):
         pairs = [] if status is None else [tuple(status[entry]) for entry in shown]
         self.status: dict[str, tuple[str, ...]] = dict(zip(self._labels, pairs))
 
-    def _report(self) -> Report:
+    def _table(self) -> tuple[Report, dict[str, Any]]:
         status = [self.status.get(label, ()) for label in self._labels]
-        table = interval_table(self._labels, self._values, self._ends, status, self.level)
-        report = Report(f"Confidence intervals: {self.method}", "", self.notes, *table)
-        return with_df(report, self._df)
+        given = self._labels, self._values, self._ends, status, self.level, self._df
+        return interval_report(self.method, *given)
+
+    def _report(self) -> Report:
+        return replace(self._table()[0], above=self.notes)
 
     def _columns(self) -> dict[str, Any]:
-        columns = {"parameter": self._labels, "estimate": self._values}
-        columns |= dict(zip(("low", "high"), self._ends.T)) | df_column(self._df)
+        columns = {k.replace("quantity", "parameter"): v for k, v in self._table()[1].items()}
         return columns | dict(zip(("low_status", "high_status"), zip(*self.status.values())))

@@ -63,7 +63,19 @@ def make_likelihood(
     model: Model, data: Any, fixed: Mapping[str, Any] | None = None, **reading: Any
 ) -> RowLikelihood:
     """The likelihood of a user's model and data. `reading` goes to `read_table`."""
-    if not checked_model(model).parts:
+    whole = (
+        checked_model(model).parts
+        or model.joint
+        or model.latents
+        or model.yields
+        or model.histogram_of
+    )
+    if whole and reading.get("strata") is not None:
+        raise ModelError(
+            f"strata= needs one sample of independent rows or clusters, unlike {model.name}. "
+            "Leave it out, and put the strata's differences in the model."
+        )
+    if not model.parts:
         read = _read(model, data, reading)
         return read.likelihood(make_layout(read.model, read.table, fixed))
     each, parts = _read_parts(model, data, reading), {}
@@ -88,7 +100,7 @@ def _read(model: Model, data: Any, reading: Mapping[str, Any]) -> _Read:
         if model.latents:
             raise DataError("Latent values need all the rows in memory. Call .compute() on them.")
         source = Partitions(snapshot(model), data, reading)
-        return _Read(model, source.head(), source)
+        return _Read(source.model, source.head(), source)
     model, table = read_table(model, data, **reading)
     if table.sampling and table.weights is not None:
         # Their scale is arbitrary, and would otherwise set what counts as one standard error.

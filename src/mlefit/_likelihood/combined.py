@@ -92,6 +92,8 @@ class CombinedLikelihood(RowLikelihood):
     def has_groups(self) -> bool:
         return any(part.has_groups for part in self.parts.values())
 
+    has_strata = False  # type: ignore[assignment]
+
     def need_memory(self, purpose: str) -> None:
         for part in self.parts.values():
             part.need_memory(purpose)

@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
@@ -67,6 +67,15 @@ class Entries:
             rows = np.arange(len(self.labels))[self.slices[name]].reshape(-1, shape[-1])
             return rows[:, places].ravel().tolist()
         raise ModelError(f"The model has no parameter {key!r}. {suggestion(key, known)}")
+
+    def find_all(self, keys: Any) -> list[int]:
+        """The entries meant by one key or by several, in their own order."""
+        each = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+        if not each or not all(isinstance(key, str) for key in each):
+            raise ModelError(
+                f"Expected a name or a list of names, such as {self.labels[0]!r}; got {keys!r}."
+            )
+        return sorted({entry for key in each for entry in self.find(key)})
 
     def _last_axis(self, name: str) -> list[str]:
         if name in self.axes:
@@ -255,9 +264,6 @@ def resolve_parts(
                 )
     if (size := sum(c.size for c in constraints.values())) > (limit := most_parameters(True)):
         raise ModelError(f"The parts have {size:,} parameters in all; the limit is {limit:,}.")
-    coefficients = dict.fromkeys(
-        k for model, _ in parts.values() for k in _coefficients(model, constraints)
-    )
     return constraints, _labelled(constraints, axes, list(coefficients))
 
 

@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mlefit._base import Array, double_precision
-from mlefit._data import partitions
-from mlefit._data.intake import read_table
+from mlefit._data import partitions, pooling
+from mlefit._data.intake import Labels, read_table, shaping
+from mlefit._data.levels import Levels
 from mlefit._data.table import Table
-from mlefit._errors import DataError, ModelError, import_extra
+from mlefit._errors import DataError, import_extra
 from mlefit._likelihood.density import Density, check_types, trace_density
 from mlefit._likelihood.layout import Layout
 from mlefit._likelihood.rows import RowLikelihood
@@ -32,7 +33,7 @@ _densities: weakref.WeakValueDictionary[str, Density] = weakref.WeakValueDiction
 _recent: list[Density] = []  # keeps a worker's traces alive between passes
 
 
-def _shipped(item: Any) -> bytes:
+def shipped(item: Any) -> bytes:
     """Pickle the user's own modules by value: a worker's copy may be absent or out of date."""
     cloudpickle = import_extra("cloudpickle", "dask")
     installed = (sys.base_prefix, *(sysconfig.get_path(name) for name in ("purelib", "platlib")))
@@ -67,14 +68,14 @@ class _Job:
     @double_precision
     def run(self, part: Any, index: int, function: Callable[[Any], _T]) -> _T | None:
         """Apply a function to a partition's likelihood, or to its table if it has no layout."""
-        model, reading = _opened(self.payload)
+        model, reading = opened(self.payload)
         place = f" of partition {index}"
         _, table = read_table(model, part, **reading, place=place, allow_empty=True)
         table = replace(table, source=None)
         table = table.scaled(self.weight_scale) if table.sampling else table
         if self.layout is None:
             return function(table)
-        layout = _opened(self.layout)
+        layout = opened(self.layout)
         if not len(table):
             return None
         if (density := _densities.get(self.token)) is None:
@@ -84,7 +85,7 @@ class _Job:
         return function(RowLikelihood(model, layout, density, table))
 
 
-_opened = functools.lru_cache(maxsize=8)(pickle.loads)
+opened = functools.lru_cache(maxsize=8)(pickle.loads)
 
 
 def _sum(*parts: Sequence[Array] | None) -> Sequence[Array] | None:
@@ -92,14 +93,36 @@ def _sum(*parts: Sequence[Array] | None) -> Sequence[Array] | None:
     return [functools.reduce(np.add, sums) for sums in zip(*present)] or None
 
 
+@double_precision
+def _survey(payload: bytes, part: Any, index: int) -> pooling.Survey | None:
+    model, options = opened(payload)
+    return pooling.survey(model, part, **options, place=f" of partition {index}", allow_empty=True)
+
+
+def settled(
+    model: Model, parts: Sequence[Any], reading: Mapping[str, Any], with_groups: bool = False
+) -> tuple[Model, Labels, Levels]:
+    """See `pooling.pooled`. This takes one pass."""
+    dask, payload = (
+        import_extra("dask", "dask"),
+        shipped((model, {**reading, "with_groups": with_groups})),
+    )
+    run = dask.delayed(functools.partial(_survey, payload), pure=False)
+    surveys = dask.compute(*(run(part, index) for index, part in enumerate(parts)))
+    return pooling.pooled(model, list(filter(None, surveys)))
+
+
 class Partitions:
     """A user's Dask data, checked and counted in one pass."""
 
     def __init__(self, model: Model, data: Any, reading: Mapping[str, Any]) -> None:
         self.dask = import_extra("dask", "dask")
-        self.model, self.data, self.given = model, data, reading
+        self.data, self.given = data, reading
         self.parts, self.reading = partitions.split(model, data, reading)
-        self.reader = _Job(uuid.uuid4().hex, _shipped((model, self.reading)))
+        if model.designs or any(isinstance(length, str) for length in shaping(model)):
+            model, self.reading["levels"], _ = settled(model, self.parts, self.reading)
+        self.model = model
+        self.reader = _Job(uuid.uuid4().hex, shipped((model, self.reading)))
 
         def count(table: Table) -> tuple[float, ...]:
             total = len(table) if table.weights is None else table.weights.sum()
@@ -139,15 +162,7 @@ class Partitions:
     def head(self) -> Table:
         """Rows from all over the data, which give the columns' shapes and scales."""
         count = self.lengths.sum()
-        table = self.take(np.linspace(0, count - 1, min(count, 1024)).astype(int))
-        for name, constraint in self.model.parameters.items():
-            for length in constraint.shape:
-                if length in table.columns and table.columns[length].ndim == 1:
-                    raise ModelError(
-                        f"On Dask data {name!r} cannot count the levels of column {length!r}. "
-                        "Code the column from 0, and give the length as a number."
-                    )
-        return table
+        return self.take(np.linspace(0, count - 1, min(count, 1024)).astype(int))
 
 
 class PartitionedLikelihood(RowLikelihood):
@@ -162,12 +177,20 @@ class PartitionedLikelihood(RowLikelihood):
         self.n_observations = int(total) if total % 1 == 0 else float(total)
         self.largest_sample = min(self.n_rows // 8, _LARGEST_SAMPLE // table.width)
         # A new layout carries none of the old one's traces.
-        self.job = replace(source.reader, layout=_shipped(replace(layout)))
+        self.job = replace(source.reader, layout=shipped(replace(layout)))
         _densities[self.job.token] = self.density
 
     @property
     def has_groups(self) -> bool:
         return self.source.reading.get("groups") is not None
+
+    @property
+    def has_strata(self) -> bool:
+        return self.source.reading.get("strata") is not None
+
+    @property
+    def rows_held(self) -> int:
+        return len(self.table)
 
     def need_memory(self, purpose: str) -> None:
         raise DataError(
@@ -190,10 +213,15 @@ class PartitionedLikelihood(RowLikelihood):
         return self.source.take(rows)
 
     def map(self, function: Callable[[RowLikelihood], _T]) -> list[_T]:
-        return [part for part in self.source.compute(self.job, function) if part is not None]
+        found = self.source.compute(self.job, self._within(function))
+        return [part for part in found if part is not None]
+
+    def _within(self, function: Callable[[RowLikelihood], _T]) -> Callable[[RowLikelihood], _T]:
+        return function
 
     def row_totals(self, method: str, points: Array, *rest: Array | None) -> Sequence[Array]:
-        parts = self.source.tasks(self.job, lambda part: part.total(method, points, *rest))
+        total = self._within(lambda part: part.total(method, points, *rest))
+        parts = self.source.tasks(self.job, total)
         add = self.source.dask.delayed(_sum, pure=False)
         # A fixed tree keeps the order of addition, whichever worker finishes first.
         while len(parts) > 1:
@@ -201,3 +229,28 @@ class PartitionedLikelihood(RowLikelihood):
                 add(*parts[start : start + _FAN_IN]) for start in range(0, len(parts), _FAN_IN)
             ]
         return parts[0].compute()
+
+
+class Redrawn(PartitionedLikelihood):
+    """New data sets, which `draw` makes from each partition, alike on every pass."""
+
+    def __init__(
+        self,
+        whole: PartitionedLikelihood,
+        draw: Callable[[RowLikelihood], RowLikelihood],
+        count: int,
+    ) -> None:
+        vars(self).update(vars(whole), _variants={}, _samples={})
+        self.whole, self.draw, self.n_sets = whole, draw, count
+        self.n_rows, self.n_observations = count * whole.n_rows, count * whole.n_observations
+
+    def _within(self, function: Callable[[RowLikelihood], _T]) -> Callable[[RowLikelihood], _T]:
+        draw = self.draw  # so that a task carries no more than that
+        return lambda part: function(draw(part))
+
+    def only(self, index: int) -> RowLikelihood:
+        draw = self.draw
+        return Redrawn(self.whole, lambda part: draw(part).only(index), 1)
+
+    def samples(self, seed: int) -> list[RowLikelihood]:
+        return []

@@ -111,6 +111,15 @@ class RowLikelihood:
     def has_groups(self) -> bool:
         return self.table.groups is not None
 
+    @property
+    def rows_held(self) -> float:
+        """How many rows of one data set are in this memory."""
+        return self.n_rows / self.n_sets
+
+    @property
+    def has_strata(self) -> bool:
+        return self.table.strata is not None
+
     def need_memory(self, purpose: str) -> None:
         """Refuse work that needs all the rows in one memory, if they are not."""
 

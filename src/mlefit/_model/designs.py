@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from mlefit._base import Array
 
@@ -59,6 +59,13 @@ class Rows:
     infinite: frozenset[str]  # the columns that may hold infinities
 
 
+class Evidence(NamedTuple):
+    """Rows of some columns, with their frequencies, from which a term learns as from all."""
+
+    columns: Mapping[str, Column]
+    frequencies: Array | None
+
+
 class Design(Protocol):
     """Builds columns for a model from the user's own, as a formula does."""
 
@@ -72,6 +79,9 @@ class Design(Protocol):
 
     def inputs(self, available: Collection[str]) -> Mapping[str, TextUse]:
         """The user's columns that it reads."""
+
+    def categories(self, column: str) -> tuple[Hashable, ...] | None:
+        """Once built, the levels of an input that it takes as categories, baseline first."""
 
     def build(
         self, columns: Mapping[str, Column], rows: Rows

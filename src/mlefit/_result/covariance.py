@@ -8,7 +8,7 @@ import numpy as np
 
 from mlefit._backend.local import LEAST_LEFT, sparse_slopes
 from mlefit._base import Array, whole_number
-from mlefit._errors import DataError, ModelError, suggestion
+from mlefit._errors import DataError, ModelError, listing, suggestion
 from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._verdict.solution import Solution
@@ -29,6 +29,7 @@ class Estimator:
     kind: str
     lags: int | None = None
     clusters: int | None = None
+    strata: int | None = None
 
     @property
     def robust(self) -> bool:
@@ -47,7 +48,11 @@ class Estimator:
 
     def __str__(self) -> str:
         lags = "1 lag" if self.lags == 1 else f"{self.lags} lags"
-        return _NAMES[self.kind].format(lags=lags, clusters=self.clusters)
+        strata = (
+            f", {self.strata:,} {'strata' if self.strata > 1 else 'stratum'}" if self.strata else ""
+        )
+        name = "sandwich" if self.strata and not self.clusters else _NAMES[self.kind]
+        return name.format(lags=lags, clusters=self.clusters) + strata
 
 
 def choose_estimator(
@@ -55,7 +60,8 @@ def choose_estimator(
 ) -> Estimator:
     """Check a request before any work is done on it."""
     if kind is None:
-        kind = "cluster" if clustered else "sandwich" if likelihood.sampling else "hessian"
+        surveyed = likelihood.sampling or likelihood.has_strata
+        kind = "cluster" if clustered else "sandwich" if surveyed else "hessian"
     if not isinstance(kind, str) or kind.lower() not in _NAMES:
         raise ModelError(f"Unknown covariance {kind!r}. {suggestion(kind, list(_NAMES))}")
     kind = "cluster" if clustered and kind.lower() == "sandwich" else kind.lower()
@@ -90,6 +96,8 @@ def choose_estimator(
     if kind != "hac":
         return Estimator("cluster" if likelihood.model.latents and kind == "sandwich" else kind)
     likelihood.need_memory("The HAC covariance")
+    if likelihood.has_strata:
+        raise ModelError("HAC errors are for one series, and take no strata=. Leave one out.")
     if lags is None:
         usual = int(4 * (likelihood.n_observations / 100) ** (2 / 9))
         return Estimator(kind, min(usual, max(int(likelihood.n_observations) - 1, 0)))
@@ -107,10 +115,11 @@ def covariance_root(
     """A matrix R of free coordinates by directions, for which the covariance is R R'."""
     point, basis = solution.point, solution.basis[:, solution.basis.any(axis=0)]
     if estimator.kind == "cluster":
-        meat, clusters = _cluster_meat(likelihood, point, basis)
-        estimator = Estimator("cluster", clusters=clusters)
+        meat, estimator = _cluster_meat(likelihood, point, basis)
     elif estimator.kind == "hessian" or not basis.size:
         return basis, estimator
+    elif estimator.kind == "sandwich" and likelihood.has_strata:
+        meat, estimator = _stratified_meat(likelihood, point, basis)
     elif estimator.kind == "hac":
         lags = estimator.lags or 0
         meat = np.sum(likelihood.map(lambda part: _newey_west_meat(part, point, basis, lags)), 0)
@@ -164,12 +173,16 @@ def outer_products(likelihood: RowLikelihood, point: Array, basis: Array, power:
 
 
 def sum_by_cluster(
-    likelihood: RowLikelihood, rows: Callable[[RowLikelihood], Iterable[tuple[slice, Array]]]
+    likelihood: RowLikelihood,
+    rows: Callable[[RowLikelihood], Iterable[tuple[slice, Array]]],
+    strata: bool = False,
 ) -> tuple[list[Any], Array]:
-    """The labels of the clusters that have rows, and the sum of their blocks of `rows` in each."""
+    """The labels of the clusters or `strata` that have rows, and each one's sum of `rows`."""
 
     def summed(part: RowLikelihood) -> tuple[list[Any], Array]:
-        groups, levels, sums = part.table.groups, part.table.group_levels, np.zeros(0)
+        table, sums = part.table, np.zeros(0)
+        groups = table.strata if strata else table.groups
+        levels = table.strata_levels if strata else table.group_levels
         assert groups is not None
         for at, values in rows(part):
             sums = sums if len(sums) else np.zeros((len(levels), values.shape[1]))
@@ -190,22 +203,69 @@ def sum_by_cluster(
     return list(position), sums
 
 
+def _weighted_scores(
+    part: RowLikelihood, point: Array, basis: Array
+) -> Iterable[tuple[slice, Array]]:
+    if not basis.size:
+        return [(slice(None), np.zeros((part.n_rows, 0)))]
+    return ((at, x * row_weights(part, at)[:, None]) for at, x in part.scores(point, basis))
+
+
 def cluster_scores(likelihood: RowLikelihood, point: Array, basis: Array) -> Array:
     """The sum of the scores in each cluster."""
-
-    def weighted(part: RowLikelihood) -> Iterable[tuple[slice, Array]]:
-        if not basis.size:
-            return [(slice(None), np.zeros((part.n_rows, 0)))]
-        return ((at, x * row_weights(part, at)[:, None]) for at, x in part.scores(point, basis))
-
-    return sum_by_cluster(likelihood, weighted)[1]
+    return sum_by_cluster(likelihood, lambda part: _weighted_scores(part, point, basis))[1]
 
 
-def _cluster_meat(likelihood: RowLikelihood, point: Array, basis: Array) -> tuple[Array, int]:
-    sums = cluster_scores(likelihood, point, basis)
+def _cluster_meat(likelihood: RowLikelihood, point: Array, basis: Array) -> tuple[Array, Estimator]:
+    labels, sums = sum_by_cluster(likelihood, lambda part: _weighted_scores(part, point, basis))
     if (count := len(sums)) < 2:
         raise DataError("Every row has the same cluster label. Cluster errors need many clusters.")
-    return count / (count - 1) * sums.T @ sums, count
+    if not likelihood.has_strata:
+        return count / (count - 1) * sums.T @ sums, Estimator("cluster", clusters=count)
+    position: dict[Any, int] = {}
+    codes = np.array([position.setdefault(stratum, len(position)) for stratum, _ in labels])
+    sizes, means = np.bincount(codes), np.zeros((len(position), sums.shape[1]))
+    np.add.at(means, codes, sums / sizes[codes, None])
+    spread = (sums - means[codes]) * _corrections(list(position), sizes, "cluster")[codes, None]
+    return spread.T @ spread, Estimator("cluster", clusters=count, strata=len(position))
+
+
+def _stratified_meat(
+    likelihood: RowLikelihood, point: Array, basis: Array
+) -> tuple[Array, Estimator]:
+    """The spread of the rows' weighted scores about their strata's means."""
+
+    def units(part: RowLikelihood) -> Iterable[tuple[slice, Array, Array]]:
+        for at, scores in part.scores(point, basis):
+            weights = row_weights(part, at)[:, None]
+            yield (at, weights**0, scores * weights) if part.sampling else (at, weights, scores)
+
+    def totals(part: RowLikelihood) -> Iterable[tuple[slice, Array]]:
+        return ((at, np.c_[counts, counts * scores]) for at, counts, scores in units(part))
+
+    labels, sums = sum_by_cluster(likelihood, totals, strata=True)
+    means, corrections = sums[:, 1:] / sums[:, :1], _corrections(labels, sums[:, 0], "row")
+    position = {label: index for index, label in enumerate(labels)}
+
+    def summed(part: RowLikelihood) -> Array:
+        codes = np.array([position.get(k, 0) for k in part.table.strata_levels])[part.table.strata]
+        spreads = (
+            (scores - means[codes[at]]) * corrections[codes[at], None] * np.sqrt(counts)
+            for at, counts, scores in units(part)
+        )
+        return sum((spread.T @ spread for spread in spreads), np.zeros(()))
+
+    return np.sum(likelihood.map(summed), axis=0), Estimator("sandwich", strata=len(labels))
+
+
+def _corrections(strata: list[Any], sizes: Array, unit: str) -> Array:
+    """The root of n / (n - 1), for the mean that each stratum estimates."""
+    if lonely := [repr(label) for label, size in zip(strata, sizes) if size <= 1]:
+        raise DataError(
+            f"A stratum needs two {unit}s or more to show its variance, unlike {listing(lonely)}. "
+            "Merge each such stratum with a similar one."
+        )
+    return np.sqrt(sizes / (sizes - 1))
 
 
 def _newey_west_meat(likelihood: RowLikelihood, point: Array, basis: Array, lags: int) -> Array:

@@ -163,7 +163,9 @@ def measure_freedom(
     lone = spread @ (lone / np.linalg.norm(whitening @ (bread @ lone), axis=0))
     shares, counts = tally.trim()
     rest = np.zeros(len(root)) + tally.rest, tally.odds, tally.trace
-    return Freedom(root, edges, shares, counts, lone, *rest, estimator.span)
+    units = estimator.clusters or likelihood.n_observations
+    centring = (units - 1) / (units - estimator.strata) if estimator.strata else 1  # costs one each
+    return Freedom(root, edges, shares, counts, lone, *rest, estimator.span * centring)
 
 
 def may_rest_on_one_unit(solution: Solution, root: Array) -> bool:

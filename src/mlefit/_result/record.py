@@ -261,7 +261,7 @@ def _cautions(likelihood: RowLikelihood, estimator: Estimator) -> tuple[str, ...
     cautions = []
     if estimator.kind == "hac" and likelihood.n_dropped:
         cautions.append("HAC treats the rows on either side of a dropped one as neighbours.")
-    if likelihood.sampling and not estimator.robust:
+    if (likelihood.sampling or likelihood.has_strata) and not estimator.robust:
         cautions.append("These errors ignore the sampling design; the sandwich allows for it.")
     if not likelihood.sampling and any(w is not None and (w % 1).any() for w in weights):
         cautions.append(

@@ -28,6 +28,13 @@ def t_quantile(level: float, df: Array) -> Array:
     return quantiles
 
 
+def p_values(values: Array, errors: Array, df: Array) -> Array:
+    """Two-sided, against zero; NaN where there is no error."""
+    from scipy.special import stdtr  # slow to import
+
+    return 2 * stdtr(df, -np.abs(values / np.where(errors > 0, errors, np.nan)))
+
+
 def wald_interval(
     values: Array, errors: Array, df: Array, level: float, low: Any = -np.inf, high: Any = np.inf
 ) -> tuple[Array, Array]:

@@ -96,7 +96,7 @@ def _chunks(
     likelihood: RowLikelihood, sets: Array, copies: int = 1, most: int = 4096
 ) -> list[Array]:
     """Runs of data sets small enough to keep memory bounded and a progress bar moving."""
-    size = max(copies * likelihood.size**2, likelihood.n_rows / likelihood.n_sets)
+    size = max(copies * likelihood.size**2, likelihood.rows_held)
     step = int(np.clip(_CHUNK_NUMBERS / max(size, 1), 1, most))
     return [sets[start : start + step] for start in range(0, len(sets), step)]
 
@@ -134,7 +134,9 @@ def solve_all(
         else nothing_to_fit
     )
     order = np.random.default_rng(seed).permutation(likelihood.n_sets)
-    pilots = np.union1d(order[:_PILOTS], likelihood.extreme_sets()).astype(int)
+    plain_rows = not (likelihood.model.parts or likelihood.model.latents)
+    pilots = np.union1d(order[:_PILOTS], likelihood.extreme_sets() if plain_rows else order)
+    pilots = pilots.astype(int)
     rest = np.setdiff1d(order, pilots)
     with suiting_threads(likelihood):
         solutions.solve(likelihood, pilots, job, advance)
@@ -147,9 +149,8 @@ def solve_all(
             solutions.climb(likelihood, rest, start, advance)
         else:
             solutions.solve(likelihood, rest, job, advance)
-    for k in (
-        set(order.tolist()) - set(solutions.errors) if likelihood.function.has_integral else ()
-    ):
+    integrates = any(part.function.has_integral for part in likelihood.parts.values())
+    for k in set(order.tolist()) - set(solutions.errors) if integrates else ():
         if (checked := with_integrals_checked(likelihood.only(k), solutions[k])).findings:
             solutions.special[k] = checked
     return solutions

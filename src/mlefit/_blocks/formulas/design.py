@@ -1,6 +1,6 @@
 """A formula as a `Design`: it learns a coding from the first data, and keeps it for the rest."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,13 +16,13 @@ from mlefit._blocks.formulas.coding import (
     has_few_entries,
 )
 from mlefit._blocks.formulas.evaluation import Factor, States, check_finite, evaluate
-from mlefit._blocks.formulas.expressions import names_in, plain_name
+from mlefit._blocks.formulas.expressions import categorized, names_in, plain_name, remembers
 from mlefit._blocks.formulas.terms import Coding, Term, Terms, codings, read_terms
 from mlefit._data.columns import aligned_copy
-from mlefit._data.levels import Levels, encode, recode
+from mlefit._data.levels import Finder, Levels, encode, first_of_each, recode
 from mlefit._data.sparse import check_cells, most_parameters
 from mlefit._errors import DataError, ModelError, listing
-from mlefit._model.designs import Column, Rows, TextUse
+from mlefit._model.designs import Column, Evidence, Rows, TextUse
 
 # Inside a term these mean what they do in formulaic and Python, unless there is such a column.
 _KNOWN = {
@@ -47,6 +47,7 @@ class Learnt:
     columns: dict[str, Levels | None] = field(default_factory=dict)  # with levels, for text
     levels: dict[str, Levels] = field(default_factory=dict)  # of categorical factors
     states: States = field(default_factory=dict)
+    baselines: dict[str, Hashable] = field(default_factory=dict)  # where the formula names one
 
 
 @dataclass(frozen=True)
@@ -98,16 +99,24 @@ class Formula:
                     uses[name] = max(use, uses.get(name, use))
         return uses
 
+    def categories(self, column: str) -> Levels | None:
+        """The levels of a column that the fitted formula takes as categories, baseline first."""
+        assert self.learnt is not None
+        for name, source in self.terms.sources.items():
+            if categorized(source) == column and (levels := self.learnt.levels.get(name)):
+                return tuple(dict.fromkeys([self.learnt.baselines.get(name, levels[0]), *levels]))
+        return self.learnt.columns.get(column)
+
     @np.errstate(all="ignore")  # what is not finite is reported by row
     def build(
         self, columns: Mapping[str, Column], rows: Rows
     ) -> tuple["Formula", dict[str, Column]]:
         learnt = self.learnt or Learnt()
         read = {name: self._variable(name, columns[name], learnt) for name in self.inputs(columns)}
-        factors = {}
-        for name, source in self.terms.sources.items():
-            own = {key: read[key] for key, _ in names_in(source) if key in read}
-            factors[name] = evaluate(name, source, own, rows, learnt.states)
+        factors = {
+            name: evaluate(name, source, _read_by(source, read), rows, learnt.states)
+            for name, source in self.terms.sources.items()
+        }
         offsets = [factors.pop(name) for name in self.terms.offsets]
         if any(factor.categorical or factor.column.values.ndim > 1 for factor in offsets):
             raise DataError(f"An offset must be a number, unlike {listing(self.terms.offsets)}.")
@@ -115,6 +124,38 @@ class Formula:
         if self.offset:
             built[self.offset] = Column(aligned_copy(np.sum([f.column.values for f in offsets], 0)))
         return replace(self, learnt=learnt), built
+
+    @np.errstate(all="ignore")
+    def evidence(self, columns: Mapping[str, Column], rows: Rows) -> dict[str, Evidence]:
+        """For each factor, a row of each level, or every row if it has a transform to teach."""
+        inputs, found = {name: columns[name] for name in self.inputs(columns)}, {}
+        read = {name: self._variable(name, column, Learnt()) for name, column in inputs.items()}
+        for name, source in self.terms.sources.items():
+            own = _read_by(source, inputs)
+            if remembers(source):
+                found[name] = Evidence(own, rows.frequencies)
+                continue
+            factor = evaluate(name, source, _read_by(source, read), rows, {})
+            levelled = [column for column in own.values() if column.kind == "category"]
+            firsts = (
+                first_of_each(name, c) for c in levelled + [factor.column] * factor.categorical
+            )
+            picks = np.unique(np.concatenate([[0], *firsts]))
+            found[name] = Evidence({key: column.take(picks) for key, column in own.items()}, None)
+        return found
+
+    @np.errstate(all="ignore")
+    def taught(self, evidence: Mapping[str, Evidence]) -> "Formula":
+        """The formula as all the rows behind some evidence would have left it."""
+        learnt = Learnt()
+        for name, (columns, frequencies) in evidence.items():
+            own = {key: self._variable(key, column, learnt) for key, column in columns.items()}
+            count = max(map(len, own.values()), default=1)
+            rows = Rows(count, frequencies, lambda _: "some rows", frozenset())
+            factor = evaluate(name, self.terms.sources[name], own, rows, learnt.states)
+            if factor.categorical:
+                self._codes(name, factor, learnt)
+        return replace(self, learnt=learnt)
 
     def _variable(self, name: str, column: Column, learnt: Learnt) -> Column:
         """A column whose text, if any, has the fitted levels: only those that occurred."""
@@ -145,6 +186,8 @@ class Formula:
             if name not in codes:
                 return code_numbers(name, factors[name], reduced)
             contrasts, levels = contrasts_of(factors[name]), learnt.levels[name]
+            if (base := Finder(levels)(getattr(contrasts, "base", None))) is not None:
+                learnt.baselines[name] = levels[base]
             self._check_width(len(levels) - reduced, name, has_few_entries(contrasts))
             return code_categories(name, contrasts, codes[name], levels, reduced)
 
@@ -197,6 +240,10 @@ class Formula:
                 f"{widest}; the limit is {limit:,} parameters. If that term is an identifier or "
                 "was meant as numbers, remove or convert it. Otherwise merge its rare levels."
             )
+
+
+def _read_by(source: str, columns: Mapping[str, Column]) -> dict[str, Column]:
+    return {name: columns[name] for name, _ in names_in(source) if name in columns}
 
 
 def parse(parameter: str, text: object) -> Formula:

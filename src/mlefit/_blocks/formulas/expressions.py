@@ -60,6 +60,17 @@ def plain_name(source: str) -> str | None:
     return _name_of(syntax(source))
 
 
+def remembers(source: str) -> bool:
+    """Whether the expression has a transform that learns from the fitted data."""
+    return any(calls(node, name) for node in ast.walk(syntax(source)) for name in REMEMBERING)
+
+
+def categorized(source: str) -> str | None:
+    """The column's name, if the expression is nothing more, or `C` of it."""
+    node = syntax(source)
+    return _name_of(node.args[0] if isinstance(node, ast.Call) and calls(node, "C") else node)
+
+
 @functools.lru_cache(maxsize=4096)
 def names_in(source: str) -> tuple[tuple[str, TextUse], ...]:
     """Each name that is not called, with what its place says of it if it turns out to be text."""

@@ -1,6 +1,5 @@
 """Compare fits to the same data."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._display.report import Displayed, Report, to_error
+from mlefit._display.report import Displayed, Report, numbered, to_error
 from mlefit._display.summary import words
 from mlefit._errors import ModelError, listing
 from mlefit._inference.comparison.comparability import comparable_logliks
@@ -74,11 +73,7 @@ class Comparison(Displayed):
     @classmethod
     def of(cls, named: Sequence[tuple[str, Record]], criterion: str) -> "Comparison":
         fits = [fit for _, fit in named]
-        seen: Counter[str] = Counter()
-        names = []
-        for name, _ in named:
-            seen[name] += 1
-            names.append(f"{name} ({seen[name]})" if seen[name] > 1 else name)
+        names = numbered(name for name, _ in named)
         logliks, notes = comparable_logliks(fits, names, "A comparison")
         notes += [
             f"{name}: {listing(words(problem.kind) for problem in fit.problems)}."

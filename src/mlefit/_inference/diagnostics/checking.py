@@ -47,6 +47,8 @@ def _simulated(
     count = 1 if n is None else whole_number(n, "n", 1, most)
     drawn = model_draws(likelihood, point, rng, "Simulation")(count)
     own = dense_rows({name: drawn.table.columns[name] for name in kept})
+    if model.ranked and (scores := likelihood.table.scores(model.response)):
+        own[model.response] = np.array(scores)[own[model.response].astype(int)]
     if n is None:
         return own
     if model.is_extended:  # whose data sets differ in length

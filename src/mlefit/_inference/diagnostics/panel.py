@@ -7,12 +7,16 @@ import numpy as np
 
 from mlefit._base import Array, whole_number
 from mlefit._data.table import Table
-from mlefit._display.diagnostics import Fitted, Observed, draw_panel
+from mlefit._display.diagnostics import Fitted, Observed, draw_groups, draw_panel
+from mlefit._display.predictions import group_titles
+from mlefit._errors import ModelError
 from mlefit._inference.diagnostics.checking import Tails, normal_scores
+from mlefit._inference.functions.subjects import subjects_of
 from mlefit._result.record import Record
 
 _MOST_ROWS = 5_000  # drawn by weight from larger or weighted data
 _AVERAGED_ROWS = 300
+_MOST_GROUPS = 10  # as there are colours
 
 
 def empirical_masses(low: Array, high: Array, weights: Array) -> tuple[Array, Array, Array]:
@@ -70,7 +74,10 @@ def _observed(
     jumps = np.exp(found["through"][:, 0]) - np.exp(found["before"][:, 0])
     atoms = low[(low == high) & (jumps > 1e-9) & (not discrete)]
     located = np.isfinite(places - starts) & ~np.isin(places, atoms)
-    return Observed(starts, places, masses, located, residuals, bool((low < high).any()))
+    censored = low < high
+    label = "Turnbull" if (high[censored] < np.inf).any() else "Kaplan-Meier"
+    kind = bool(censored.any()), label if censored.any() else "data"
+    return Observed(starts, places, masses, located, residuals, *kind)
 
 
 def _average_cdf(tails: Tails, point: Array, table: Table, grid: Array) -> Array:
@@ -79,28 +86,33 @@ def _average_cdf(tails: Tails, point: Array, table: Table, grid: Array) -> Array
     return np.exp(logs).reshape(len(grid), -1).mean(axis=1)
 
 
-def panel(fit: Record, seed: int) -> Any:
-    """Draw the density, CDF, Q-Q and P-P plots, and return the figure."""
+def panel(fit: Record, seed: int, by: Any = None) -> Any:
+    """Draw the density, CDF, Q-Q and P-P plots, or one curve for each group. Returns the figure."""
     likelihood, solution, _ = fit._live("The panel of plots")
     likelihood.need_memory("The panel of plots")
-    model, table = likelihood.model, likelihood.table
-    rng = np.random.default_rng(whole_number(seed, "seed", 0))
+    rng, table = np.random.default_rng(whole_number(seed, "seed", 0)), likelihood.table
     rule = Tails(likelihood, "The panel of plots")
-    weights = table.row_weights
+    if by is None:
+        return draw_panel(fit.model_name, *_compared(rule, solution.point, table, rng))
+    codes, groups = subjects_of(likelihood, None, table.columns).grouped(by)
+    if len(titles := group_titles(groups)) > _MOST_GROUPS:
+        raise ModelError(f"by= makes {len(titles):,} groups, and a plot can show {_MOST_GROUPS}.")
+    each = (table.take(np.flatnonzero(codes == code)) for code in range(len(titles)))
+    curves = (_compared(rule, solution.point, own, rng) for own in each)
+    return draw_groups(fit.model_name, dict(zip(titles, curves)))
 
+
+def _compared(
+    rule: Tails, point: Array, table: Table, rng: np.random.Generator
+) -> tuple[Observed, Fitted]:
+    weights, discrete = table.row_weights, bool(rule.model.discrete)
     count = int(min(max(table.n_observations, len(table)), _MOST_ROWS))
-    drawn = _evenly_by_weight(weights, count, rng)
-    found = rule(solution.point, table.take(drawn).columns)
-    residuals = normal_scores(found, rng)
+    found = rule(point, table.take(_evenly_by_weight(weights, count, rng)).columns)
+    residuals, shares = normal_scores(found, rng), np.ones(count)
     if len(table) <= _MOST_ROWS:
-        found, shares = rule(solution.point, table.columns), weights
-    else:
-        shares = np.ones(count)
-    observed = _observed(found, shares, bool(model.discrete), residuals)
-
-    grid = _grid(np.r_[found["low"], found["high"]], bool(model.discrete))
+        found, shares = rule(point, table.columns), weights
+    grid = _grid(np.r_[found["low"], found["high"]], discrete)
     averaged = _evenly_by_weight(weights, min(count, _AVERAGED_ROWS), rng)
-    cdf = _average_cdf(rule, solution.point, table.take(averaged), grid)
-    return draw_panel(
-        fit.model_name, observed, Fitted(model.response, bool(model.discrete), grid, cdf)
-    )
+    cdf = _average_cdf(rule, point, table.take(averaged), grid)
+    fitted = Fitted(rule.model.response, discrete, grid, cdf)
+    return _observed(found, shares, discrete, residuals), fitted

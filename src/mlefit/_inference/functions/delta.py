@@ -8,7 +8,7 @@ import numpy as np
 
 from mlefit._base import Array, row_lengths
 from mlefit._likelihood.layout import Layout
-from mlefit._model.constraints import from_free
+from mlefit._model.constraints import free_slope, from_free, to_free
 from mlefit._result.predictors import natural_slopes
 from mlefit._result.record import Record
 from mlefit._verdict.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH
@@ -20,7 +20,9 @@ class Linearized(Protocol):
     """Quantities near the estimates, with the errors that their slopes alone would give."""
 
     values: Array
-    errors: Array
+
+    @property
+    def errors(self) -> Array: ...
 
     def at(self, point: Array) -> Array:
         """Their values at another point."""
@@ -50,7 +52,7 @@ class Jacobian:
 
     def moved(self, distances: Array) -> Array:
         steps = np.nan_to_num(self.root * (distances / self.errors)[:, None])
-        return self._at(self._delta.point + steps @ self._delta.root.T)
+        return self._at(self._delta.stepped(steps))
 
 
 class Delta:
@@ -62,6 +64,15 @@ class Delta:
         self._tainted = fit._involved_in(AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH)
         ordinary = from_free(np.full(len(self.point), 0.1), fit._entries.low, fit._entries.high)
         self._ordinary = np.where(self._tainted, ordinary, self.point)
+
+    def stepped(self, steps: Array) -> Array:
+        """The points at these multiples of the root's columns, on the scale of logs and logits."""
+        source, entries = self.fit._source, self.fit._entries
+        if source and source.likelihood.layout.coupled:
+            return source.likelihood.layout.natural(source.solution.point + steps @ source.root.T)
+        free, moves = to_free(self.point, entries.low, entries.high), steps @ self.root.T
+        free = free + moves / free_slope(free, entries.low, entries.high)
+        return np.where(moves == 0, self.point, from_free(free, entries.low, entries.high))
 
     def errors(
         self, quantities: Linearized, spared: Array | None = None
@@ -114,6 +125,9 @@ class FreeDelta(Delta):
         if self._tainted.any():
             moves = self._layout.push(self.point, np.eye(likelihood.size))
             self._tainted = (moves[self._tainted] != 0).any(axis=0)
+
+    def stepped(self, steps: Array) -> Array:
+        return self.point + steps @ self.root.T
 
     @cached_property
     def _entry_moves(self) -> Array:

@@ -1,16 +1,12 @@
 """Functions of the parameters, with errors by the delta method."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from mlefit._backend.maps import ParameterMap
 from mlefit._base import Array, Value, double_precision, read_only, row_lengths, whole_number
 from mlefit._display.report import (
     Displayed,
@@ -22,85 +18,16 @@ from mlefit._display.report import (
 )
 from mlefit._errors import ModelError, listing, suggestion, warn
 from mlefit._inference.functions.delta import Delta, Jacobian
-from mlefit._inference.intervals import remark
+from mlefit._inference.functions.formula import Formula
+from mlefit._inference.functions.wald_ends import wald_ends
+from mlefit._inference.intervals import Ends, interval_report, remark
 from mlefit._inference.profiling.calibration import interval_roots
 from mlefit._inference.profiling.limits import profile_limits
 from mlefit._inference.profiling.profiles import Profile, profile_curve
 from mlefit._inference.profiling.quantities import Quantities
-from mlefit._likelihood.density import explained
 from mlefit._likelihood.entries import Entries
-from mlefit._model.constraints import real
 from mlefit._result.record import Record
-from mlefit._result.wald import wald_interval
-from mlefit._trace.fingerprint import fingerprint
-from mlefit._trace.parameters import Piece
-from mlefit._trace.reuse import freeze
 from mlefit._verdict.solution import AT_BOUND
-
-
-def entry_labels(name: str, shape: tuple[int, ...]) -> list[str]:
-    """The labels of an array's entries, in flat order."""
-    return [f"{name}[{','.join(map(str, at))}]" if at else name for at in np.ndindex(shape)]
-
-
-@dataclass(frozen=True)
-class Formula:
-    """A user's function of the estimates dict, frozen as a program of the flat entries."""
-
-    entries: Entries  # of its result
-    program: ParameterMap
-    named: bool  # whether the function returns a dict
-
-    @classmethod
-    def of(cls, function: Any, parameters: Entries, truths: bool = False) -> "Formula":
-        """With `truths`, a result of true or false counts as 1 or 0."""
-        if not callable(function):
-            raise ModelError(
-                "Expected a function of the estimates dict, such as "
-                f"lambda p: 2 * p[{next(iter(parameters.shapes))!r}]; got {function!r}."
-            )
-        name = getattr(function, "__name__", "<lambda>").replace("<lambda>", "derived")
-        shapes: dict[str, tuple[int, ...]] = {}
-        named = False
-
-        def flat(*values: Any) -> Any:
-            nonlocal named
-            result = function(dict(zip(parameters.shapes, values)))
-            named = isinstance(result, Mapping)
-            given = result if named else {name: result}
-            parts = {str(key): jnp.asarray(part) for key, part in given.items()}
-            if not parts or not all(part.size for part in parts.values()):
-                raise ModelError("The function must return numbers, but its result is empty.")
-            if not truths and any(part.dtype == bool for part in parts.values()):
-                raise ModelError(
-                    "The function returns true or false, which has no standard error. Return a "
-                    "difference, such as a - b in place of a == b."
-                )
-            shapes.update((key, part.shape) for key, part in parts.items())
-            return jnp.concatenate([part.astype(float).ravel() for part in parts.values()])
-
-        inputs = [jax.ShapeDtypeStruct(shape, float) for shape in parameters.shapes.values()]
-        try:
-            frozen = freeze(flat, *inputs, transparent=fingerprint(function) is not None)
-        except Exception as error:
-            context = f"It gets a dict of {listing(parameters.shapes)}, and must return numbers."
-            raise explained("The function", error, context) from error
-        labels = tuple(label for item in shapes.items() for label in entry_labels(*item))
-        unbounded = np.full(len(labels), np.inf)
-        pieces = [Piece(key, real(shape), 0) for key, shape in parameters.shapes.items()]
-        return cls(
-            Entries(shapes, labels, -unbounded, unbounded), ParameterMap(pieces, frozen), named
-        )
-
-    def at(self, values: Array) -> tuple[Array, Array]:
-        """The flat result and its Jacobian."""
-        return self.each(values[None])[0], self.program.jacobian(values[None], np.zeros(0))[0]
-
-    def each(self, values: Array) -> Array:
-        """The flat result for each row of flat entries."""
-        return self.program.values(values, np.zeros(0)).reshape(
-            len(values), len(self.entries.labels)
-        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -114,6 +41,7 @@ class Derived(Displayed):
     _gradients: Array
     _named: bool
     _formula: Formula | None
+    _pickled_ends: Array | None = None
 
     @classmethod
     def of(cls, fit: Record, function: Any, hold_bounds: bool = False) -> "Derived":
@@ -126,7 +54,7 @@ class Derived(Displayed):
             )
         jacobian = np.where(fit._fixed, 0, jacobian)
         delta = Delta(fit)
-        linear = Jacobian(delta, lambda point: formula.each(point[None])[0], values, jacobian)
+        linear = Jacobian(delta, formula.each_own, values, jacobian)
         # A fit may have no direction with an error, but NaN needs a place.
         root = linear.root if linear.root.size else np.zeros((len(values), 1))
         depends, named = jacobian != 0, {problem.kind for problem in fit.problems}
@@ -171,20 +99,34 @@ class Derived(Displayed):
     @double_precision
     def confint(
         self, level: float = 0.95, method: str = "wald", *, progress: bool | None = None
-    ) -> tuple[Value, Value]:
+    ) -> Ends:
         """`(low, high)`, by "wald" or "profile". An open end is infinite."""
+        labels, remarks = self._entries.labels, [("", "")] * len(self._values)
         if checked_method(method, "wald", "profile") == "wald":
-            low, high = wald_interval(self._values, row_lengths(self._root), self._df, level)
-            return self._shaped(low), self._shaped(high)
+            ends, title = self._wald(level), f"Wald, {self._fit._estimator}"
+            table = interval_report(title, labels, self._values, ends, remarks, level, self._df)
+            return Ends.of(self._shaped(ends[:, 0]), self._shaped(ends[:, 1]), *table)
         varying = np.flatnonzero(row_lengths(self._root) != 0)
         ends, roots = np.c_[self._values, self._values], self._roots(level)[varying]
         ends[varying], status, _ = profile_limits(
             self._fit, self._quantities(), varying, roots, progress
         )
         for index, pair in zip(varying, status):
+            remarks[index] = pair
             if "bound" in pair:
                 warn(f"The interval for {self._entries.labels[index]}: {remark(pair)}.")
-        return self._shaped(ends[:, 0]), self._shaped(ends[:, 1])
+        table = interval_report("profile likelihood", labels, self._values, ends, remarks, level)
+        return Ends.of(self._shaped(ends[:, 0]), self._shaped(ends[:, 1]), *table)
+
+    @double_precision
+    def _wald(self, level: float) -> Array:
+        if self._formula is None:
+            if level != 0.95 or self._pickled_ends is None:
+                raise ModelError("A pickled quantity holds only its 95% interval. Derive it again.")
+            return self._pickled_ends
+        delta, errors = Delta(self._fit), row_lengths(self._root)
+        linear = Jacobian(delta, self._formula.each_own, self._values, self._gradients)
+        return np.transpose(wald_ends(delta, linear, errors, self._df, level))
 
     @double_precision
     def profile(
@@ -212,12 +154,10 @@ class Derived(Displayed):
 
     def __reduce__(self) -> tuple[Any, ...]:
         arrays = self._values, self._root, self._gradients
-        return Derived, (self._fit, self._entries, *arrays, self._named, None)
+        return Derived, (self._fit, self._entries, *arrays, self._named, None, self._wald(0.95))
 
     def _figures(self) -> tuple[Any, ...]:
-        errors = row_lengths(self._root)
-        ends = wald_interval(self._values, errors, self._df, 0.95)
-        return self._entries.labels, self._values, errors, *ends
+        return self._entries.labels, self._values, row_lengths(self._root), *self._wald(0.95).T
 
     def _columns(self) -> dict[str, Any]:
         names = ("quantity", "estimate", "standard_error", "low", "high")

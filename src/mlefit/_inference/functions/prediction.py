@@ -1,244 +1,167 @@
-"""What a fit says about each row: its parameters, quantiles and mixture membership."""
+"""What a fit says about each row, or about the average of some, with intervals."""
 
-import inspect
 import math
-import numbers
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from mlefit._backend.function import Columns, typed
 from mlefit._base import Array
-from mlefit._data.intake import read_table
-from mlefit._data.selection import lookup
 from mlefit._data.sparse import dense_rows
-from mlefit._display.report import (
-    Displayed,
-    Report,
-    df_column,
-    estimate_header,
-    estimate_rows,
-    with_df,
-)
-from mlefit._errors import DataError, ModelError, listing, suggestion
+from mlefit._display.predictions import Prediction
+from mlefit._errors import DataError, ModelError
+from mlefit._inference.functions.averages import Averaging, averages, in_groups
 from mlefit._inference.functions.delta import Delta, FreeDelta, Linearized
-from mlefit._inference.functions.derived import checked_method, entry_labels
-from mlefit._inference.functions.group_prediction import GroupPrediction
-from mlefit._inference.functions.row_rules import RowRule, no_number, required_rule
-from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
-from mlefit._likelihood.rows import RowLikelihood
-from mlefit._model.model import Model, call_by_name
+from mlefit._inference.functions.derived import Derived, checked_method
+from mlefit._inference.functions.questions import Question
+from mlefit._inference.functions.row_rules import RowRule
+from mlefit._inference.functions.subjects import rows_for, subjects_of
+from mlefit._inference.functions.wald_ends import figures
+from mlefit._model.model import call_by_name
 from mlefit._result.record import Record
-from mlefit._result.wald import normal_quantile, t_quantile
+from mlefit._result.wald import normal_quantile
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Prediction(Displayed):
-    """Dicts by name of arrays with one row for each row of the data.
-
-    Under latent values, `averaged` says which rows are averaged over groups, not for a known one.
-    """
-
-    estimates: Mapping[str, Array]
-    standard_errors: Mapping[str, Array]
-    low: Mapping[str, Array]
-    high: Mapping[str, Array]
-    level: float
-    _df: Mapping[str, Array]
-    averaged: Array | None = None
-
-    def _quantities(self) -> Iterator[tuple[str, list[Array]]]:
-        """Each entry's label, with its estimates, errors, two ends and degrees of freedom."""
-        parts = self.estimates, self.standard_errors, self.low, self.high, self._df
-        for name, values in self.estimates.items():
-            for k, label in enumerate(entry_labels(name, values.shape[1:])):
-                yield label, [part[name].reshape(len(values), -1)[:, k] for part in parts]
-
-    def _columns(self) -> dict[str, Any]:
-        columns: dict[str, Any] = {"row": np.arange(len(next(iter(self.estimates.values()))))}
-        for label, (*figures, df) in self._quantities():
-            names = (label + suffix for suffix in ("", "_standard_error", "_low", "_high"))
-            columns |= dict(zip(names, figures)) | df_column(df, f"{label}_df")
-        return columns | ({} if self.averaged is None else {"averaged": self.averaged})
-
-    def _report(self) -> Report:
-        count, table, shown = len(next(iter(self.estimates.values()))), [], []
-        for label, (*figures, df) in self._quantities():
-            table += estimate_rows([f"{label}, row {row}" for row in range(count)[:10]], *figures)
-            shown.append(df[:10])
-        more = [f"The first 10 of {count:,} rows are shown."] * (count > 10)
-        if self.averaged is not None:
-            kinds = {"for their own groups": ~self.averaged, "averaged over groups": self.averaged}
-            more += [f"Rows {kind}: {own.sum():,}" for kind, own in kinds.items() if own.any()]
-        below = [*more, "Intervals: Wald, on the scale of the link"]
-        report = Report("Prediction", "", (), estimate_header(self.level), table, below)
-        return with_df(report, np.concatenate(shown))
-
-
-def _rows_for(likelihood: RowLikelihood, rule: RowRule, data: Any) -> Mapping[str, Array]:
-    """The fit's own columns, or those of new data with any that the rule ignores filled in."""
-    model, table = likelihood.model, likelihood.table
-    if model.joint:
-        raise ModelError("A joint model has no rules for single rows. Use derive() instead.")
-    if data is None:
-        likelihood.need_memory("Working on the fitted rows")
-        return table.columns
-    if model.histogram_of:
-        raise ModelError("A binned fit predicts for its own bins only. Elsewhere, use derive().")
-    designs = tuple(d for d in model.designs if rule.reads.intersection(d.outputs))
-    named = lookup(data)
-    absent = _absent_groups(likelihood, rule, named[0] if named else ())
-    designs = tuple(d for d in designs if absent.isdisjoint(d.outputs))
-    wanted = tuple(name for name in table.columns if name in rule.reads - absent)
-    if not wanted:
-        count = len(named[1](named[0][0]) if named else data)
-        if not count:
-            raise DataError("The data have no rows, so there is nothing to predict.")
-        columns = {name: values[np.zeros(count, int)] for name, values in table.columns.items()}
-        return _without_groups(columns, absent)
-    reader = model.replace(columns=wanted, optional_columns=(), designs=designs)
-    reader = reader if set(wanted) == set(table.columns) else reader.replace(support=None)
-    _, new = read_table(reader, data, levels=table.labels)
-    for name, values in new.columns.items():
-        labels, fitted_labels = new.labels.get(name), table.labels.get(name)
-        shape = table.columns[name].shape[1:]
-        if values.shape[1:] != shape or (labels and fitted_labels and labels != fitted_labels):
-            raise DataError(
-                f"Column {name!r} must be as it was in the fit: rows of shape {shape}"
-                + (f", for {listing(fitted_labels)}." if fitted_labels else ".")
-            )
-    first = dense_rows(table.columns, slice(1))
-    filler = {k: np.broadcast_to(v, (len(new), *v.shape[1:])) for k, v in first.items()}
-    return _without_groups(filler | dict(new.columns), absent)
-
-
-def _absent_groups(likelihood: RowLikelihood, rule: RowRule, given: Collection[str]) -> set[str]:
-    """The columns of codes for latent values that cannot be made from those given."""
-    needs = {k: d.inputs(given) for d in likelihood.model.designs for k in d.outputs}
-    codes = rule.reading.index_columns if rule.reading else ()
-    return {name for name in codes if not set(needs.get(name, [name])) <= set(given)}
-
-
-def _without_groups(columns: Mapping[str, Array], names: Collection[str]) -> Mapping[str, Array]:
-    return {k: np.full_like(v, -1) if k in names else v for k, v in columns.items()}
-
-
-def _row_parameters(model: Model, values: Mapping[str, Any]) -> dict[str, Any]:
-    if model.row_parameters is None:
-        return {name: values[name] for name in model.estimated}
-    return dict(call_by_name(model.row_parameters, values))
-
-
-def _call(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
-    for argument in inspect.signature(function).parameters.values():
-        optional = argument.default is not argument.empty or argument.kind is argument.VAR_KEYWORD
-        if argument.name not in values and not optional:
-            raise ModelError(
-                f"The function takes {argument.name!r}, which is no parameter or column of the "
-                f"model. {suggestion(argument.name, list(values))}"
-            )
-    return call_by_name(function, values)
-
-
-def _check_request(function: Any, quantile: Any) -> None:
-    if function is not None and not callable(function):
-        raise ModelError(f"function must be a function of one row's values; got {function!r}.")
-    if quantile is None:
-        return
-    if function is not None:
-        raise ModelError("Predict either a function or a quantile, not both at once.")
-    if not isinstance(quantile, numbers.Real) or not 0 < float(quantile) < 1:
-        raise ModelError(f"quantile must be one number between 0 and 1; got {quantile!r}.")
+_MOST_PROFILES = 1000
 
 
 def predict(
     fit: Record,
     data: Any,
-    function: Callable[..., Any] | None,
-    quantile: float | None,
+    asked: Any,
+    quantile: Any,
     level: float,
+    method: str,
     groups: str,
+    average: bool,
+    by: Any,
 ) -> Prediction:
     """See `Fit.predict`."""
     likelihood = fit._live("Prediction").likelihood
-    model = likelihood.model
     normal_quantile(level)
-    _check_request(function, quantile)
+    method = checked_method(method, "wald", "profile")
     groups = checked_method(groups, "known", "average", what="groups")
-    inverse: Any = quantile and required_rule(likelihood, "quantile", "Predicting a quantile")
-
-    def quantities(values: dict[str, Any], probability: Any) -> Mapping[str, Any]:
-        if quantile is not None:
-            return {"quantile": call_by_name(inverse, values, probability)}
-        if function is None:
-            return _row_parameters(model, values)
-        result = _call(function, values | _row_parameters(model, values))
-        return result if isinstance(result, Mapping) else {"prediction": result}
-
-    rule, delta = RowRule(likelihood, quantities), FreeDelta(fit)
-    columns, smooth = _rows_for(likelihood, rule, data), quantile is None or not model.discrete
-    count = next(iter(columns.values())).shape[0]
-    grouped = None
-    if isinstance(likelihood, MarginalLikelihood) and rule.reading and rule.reading.reads.latent:
-        columns = _without_groups(columns, rule.reading.index_columns * (groups == "average"))
-        grouped = GroupPrediction(likelihood, rule, columns, quantile or 0.0)
-        if quantile and grouped.averaged.any():
-            raise ModelError(
-                "The average of groups' quantiles is not the quantile of the whole population. "
-                "Predict for groups that were fitted, or take quantiles of simulate()."
-            )
-    elif not rule.reads:
+    if isinstance(data, str):
+        raise ModelError(
+            f"The first argument is the data. For those fitted: predict(None, {data!r})."
+        )
+    question, delta = Question.of(likelihood, asked, quantile), FreeDelta(fit)
+    rule = question.rule
+    columns = rows_for(likelihood, rule, data, anywhere=bool(question.outcomes))
+    subjects, averaging, grouped = subjects_of(likelihood, data, columns), None, None
+    if average or by is not None:
+        averaging = Averaging.of(question, subjects, by)
+        results = averages(question, delta, columns, averaging)
+    elif grouped := in_groups(question, columns, groups == "average"):
+        results = grouped.linearized(delta)
+    elif rule.reads:
+        results = rule.linearized(delta, columns, question.extra, question.smooth)
+    else:
         columns = {name: values[:1] for name, values in columns.items()}
-    results = (
-        grouped.linearized(delta)
-        if grouped
-        else rule.linearized(delta, columns, quantile or 0.0, smooth)
+        alone = rule.linearized(delta, columns, question.extra, question.smooth)
+        results = ((k, slice(None), linear) for k, _, linear in alone)
+    count = averaging.count if averaging else subjects.count
+    tables = _tables(question, delta, results, count, level)
+    question.check_answered({name: table[0] for name, table in tables.items()})
+    if method == "profile":
+        tables = _profiled(fit, question, columns, averaging, tables, level)
+    if averaging and by is None:
+        tables = {name: table[:, 0] for name, table in tables.items()}
+    labels = {name: question.labels(name) for name in rule.shapes}
+    notes = notes_on(question, averaging, fit, "Wald" if method == "wald" else "profile likelihood")
+    about = (
+        (averaging.groups, None, None)
+        if averaging
+        else (None, grouped and grouped.averaged, subjects)
     )
-    # For each result, its five figures in every row, or in one that stands for all.
-    figures: dict[int, Array] = {}
+    given: list[Any] = [*by_figure(tables), level, labels, notes, *about]
+    return Prediction(*given)
+
+
+def by_figure(tables: Mapping[str, Array]) -> list[Any]:
+    """For each figure along the first axis, a dict by name. A single number becomes a float."""
+    count = len(next(iter(tables.values())))
+    return [
+        {k: t[n] if t.ndim > 1 else float(t[n]) for k, t in tables.items()} for n in range(count)
+    ]
+
+
+def notes_on(
+    question: Question, averaging: Averaging | None, fit: Record, method: str = "Wald"
+) -> tuple[str, ...]:
+    notes = [f"Standard errors: delta method, {fit._estimator}", f"Intervals: {method}"]
+    if averaging is None:
+        return tuple(notes)
+    weighted = ", by their weights" * averaging.weighted
+    latent = ", and over the latent values" * bool(question.rule.reading)
+    return f"Averaged over {len(averaging.shares):,} rows{weighted}{latent}", *notes
+
+
+def _tables(
+    question: Question,
+    delta: Delta,
+    results: Iterable[tuple[int, slice, Linearized]],
+    count: int,
+    level: float,
+) -> dict[str, Array]:
+    """By name, the five `figures` in every row."""
+    found: dict[int, Array] = {}  # in one row, if that stands for all
     for k, at, linear in results:
-        if k not in figures:
-            figures[k] = np.empty(
-                (5, count if (rule.reads or grouped) and at != slice(None) else 1)
-            )
-        found = _figures(delta, linear, level) if smooth else (linear.values, *[np.nan] * 4)
-        for target, figure in zip(figures[k], found):
+        if k not in found:
+            found[k] = np.empty((5, 1 if at == slice(None) else count))
+        own = figures(delta, linear, level, question.span(k)) if question.smooth else ()
+        for target, figure in zip(found[k], own or (linear.values, *np.full(4, np.nan))):
             target[at] = figure
 
     def gathered(name: str) -> Array:
-        own = [figures.pop(k) for k in range(rule.places[name].start, rule.places[name].stop)]
-        if not math.prod(shape := rule.shapes[name]):
+        places, shape = question.rule.places[name], question.rule.shapes[name]
+        own = [found.pop(k) for k in range(places.start, places.stop)]
+        if not math.prod(shape):
             return np.zeros((5, count, *shape))
         table = np.stack(np.broadcast_arrays(*own), axis=2) if len(own) > 1 else own[0]
         return np.broadcast_to(table.reshape(5, -1, *shape), (5, count, *shape))
 
-    if quantile and all(np.isnan(own[0]).all() for own in figures.values()):
-        raise no_number(model, "quantile")
-    tables = {name: gathered(name) for name in rule.shapes}
-    estimates, errors, low, high, df = ({n: t[k] for n, t in tables.items()} for k in range(5))
-    return Prediction(
-        estimates, errors, low, high, level, df, grouped.averaged if grouped else None
-    )
+    return {name: gathered(name) for name in question.rule.shapes}
 
 
-def _figures(delta: Delta, linear: Linearized, level: float) -> tuple[Array | float, ...]:
-    """The estimates, errors, two ends and degrees of freedom.
+def _profiled(
+    fit: Record,
+    question: Question,
+    columns: Columns,
+    averaging: Averaging | None,
+    tables: Mapping[str, Array],
+    level: float,
+) -> dict[str, Array]:
+    """The tables with the ends that `derive` gives the same quantities."""
+    if question.rule.reading or not question.smooth:
+        raise ModelError(
+            "A prediction has a profile only if it is a smooth function of the parameters alone, "
+            'with no latent values. Use method="wald".'
+        )
+    types, function, extra = question.likelihood.density.types, question.function, question.extra
+    count = averaging.count if averaging else next(iter(columns.values())).shape[0]
+    if count * len(question.results) > _MOST_PROFILES:
+        raise ModelError(
+            f"That would take {count * len(question.results):,} profiles; the limit is "
+            f"{_MOST_PROFILES:,}. Predict for fewer rows."
+        )
+    rows = {k: typed(v, types[k]) for k, v in dense_rows(columns).items()}
 
-    Moving the coordinates along the steepest direction gives a link's own Wald interval.
-    """
-    values, (errors, gradients) = linear.values, delta.errors(linear)
-    df = np.full(1, np.inf) if gradients is None else delta.fit._df_of(gradients, errors)
-    reach = t_quantile(level, df)
-    known = np.where(errors > 0, reach, 0.0)
-    lower, higher = ([linear.moved(sign * known * share) for share in (0.5, 1)] for sign in (-1, 1))
-    # A function that turns round on the way is no link, and gets the symmetric interval.
-    rising, slack = np.isfinite(errors), -4 * np.spacing(np.abs(values))
-    for before, after in pairwise([*lower[::-1], values, *higher]):
-        rising &= after - before >= slack
-    low = np.where(rising, lower[1], values - reach * errors)
-    return values, errors, low, np.where(rising, higher[1], values + reach * errors), df
+    def predictions(parameters: Mapping[str, Any]) -> dict[str, Any]:
+        found = jax.vmap(lambda row: function({**parameters, **row}, extra))(rows)
+        if averaging is None:
+            return dict(found)
+        codes = 0 if averaging.codes is None else averaging.codes
+        shares = averaging.shares * (np.arange(count)[:, None] == codes)
+        return {name: jnp.tensordot(shares, values, 1) for name, values in found.items()}
+
+    low, high = Derived.of(fit, predictions).confint(level, "profile")
+    tables = {name: table.copy() for name, table in tables.items()}
+    for name, table in tables.items():
+        table[2], table[3] = low[name], high[name]
+    return tables
 
 
 def membership(fit: Record, data: Any) -> Array:
@@ -248,7 +171,7 @@ def membership(fit: Record, data: Any) -> Array:
         raise ModelError(f"{fit.model_name} has no components. Use ml.mixture or ml.zero_inflated.")
     likelihood = likelihood.given_latent(solution.point, None)
     rule = RowRule(likelihood, lambda values, _: {"log": call_by_name(log_membership, values)})
-    columns = _rows_for(likelihood, rule, data)
+    columns = rows_for(likelihood, rule, data)
     if (
         rule.reading
         and (rule.reading.locate(columns, len(columns[likelihood.model.response]))[1] < 0).any()

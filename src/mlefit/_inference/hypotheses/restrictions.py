@@ -9,7 +9,7 @@ import numpy as np
 from mlefit._base import Array, row_lengths
 from mlefit._inference.comparison.footing import footing_of
 from mlefit._inference.functions.delta import entry_moves
-from mlefit._inference.functions.derived import Formula
+from mlefit._inference.functions.formula import Formula
 from mlefit._inference.profiling.calibration import model_root
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._result.covariance import outer_products

@@ -23,7 +23,10 @@ _LEVEL = (
 
 
 def wald_test(fit: Record, function: Any) -> Test:
-    """Test that a function of the estimates is zero."""
+    """Test that a function of the estimates is zero, or the free entries that labels name."""
+    if isinstance(function, str | list | tuple):
+        named = fit._entries.find_all(function)
+        function = [fit.labels[k] for k in [k for k in named if fit._errors[k] != 0] or named]
     derived = Derived.of(fit, function)
     assert derived._formula is not None
     name, size, distance = f"Wald test ({fit._estimator})", len(derived._values), _distance(derived)
@@ -33,7 +36,7 @@ def wald_test(fit: Record, function: Any) -> Test:
         return Test(name, distance, size, math.nan, (reason,), "unknown")
     df = fit._freedom.joint(derived._gradients) if fit._freedom else math.inf
     # The sandwich of G clusters has rank G - 1, though rounding may hide that.
-    if not min(df, (fit._estimator.clusters or math.inf) - 1) > size - 1:
+    if not min(df, (fit._estimator.clusters or math.inf) - (fit._estimator.strata or 1)) > size - 1:
         raise ModelError(
             f"The covariance ({fit._estimator}) of these {size} restrictions has too few degrees "
             f"of freedom ({df:.1f}) for a joint test. Test fewer restrictions at a time."

@@ -12,8 +12,10 @@ from mlefit._inference.functions.derived import checked_method
 from mlefit._inference.profiling.calibration import on_support_edge
 from mlefit._inference.resampling import resampling
 from mlefit._inference.resampling.influence import Influence
+from mlefit._inference.resampling.partitioned import partition_draws
 from mlefit._inference.resampling.replicates import Bootstrap, Evidence, assembled
 from mlefit._inference.resampling.simulation import histogram_draws, model_draws
+from mlefit._likelihood.partitioned import PartitionedLikelihood
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._progress import progress_bar
 from mlefit._result.covariance import Estimator
@@ -34,7 +36,6 @@ def bootstrap(
 ) -> Bootstrap:
     """See `Fit.bootstrap`."""
     likelihood, solution, _ = fit._live("The bootstrap")
-    likelihood.need_memory("The bootstrap")
     n = whole_number(n, "n", 2, resampling.MAX_REPLICATES)
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
     if grave := [p for p in fit.problems if p.kind not in (AT_BOUND, NOT_SMOOTH, FEW_CLUSTERS)]:
@@ -49,6 +50,8 @@ def bootstrap(
     likelihood = likelihood.by_independent_groups() if kind == "clusters" else likelihood
 
     def draws(part: RowLikelihood) -> resampling.Draw:
+        if isinstance(part, PartitionedLikelihood):
+            return partition_draws(part, kind, solution.point, rng)
         if kind != "parametric" and part.model.histogram_of:
             return histogram_draws(part, None, rng, "The bootstrap")
         if kind == "parametric" or (part is not likelihood and part.is_one_unit):
@@ -107,13 +110,15 @@ def _evidence(fit: Record, likelihood: RowLikelihood, kind: str) -> Evidence:
     modelled = kind == "parametric" or binned or not likelihood.has_scores
     estimator, most_df = Estimator("hessian" if modelled else "sandwich"), np.inf
     if kind == "clusters":
-        labels = [label for own in likelihood.map(_cluster_labels) for label in own]
+        sampled = (part for part in likelihood.parts.values() if not part.is_one_unit)
+        labels = [k for part in sampled for k in set().union(*part.map(_cluster_labels))]
         if (count := len(labels)) > len(set(labels)):
             raise ModelError(
                 "Some clusters have rows in several parts, which are resampled one by one. Use the "
                 "cluster errors, or give the parts different labels if they are independent."
             )
-        estimator, most_df = Estimator("cluster", clusters=count), count - 1
+        strata = len({label[0] for label in labels}) if likelihood.has_strata else None
+        estimator, most_df = Estimator("cluster", None, count, strata), count - (strata or 1)
     elif kind == "blocks":
         estimator, most_df = fit._estimator, (likelihood.n_observations - 1) / fit._estimator.span
     freedom = measure_freedom(likelihood, fit._live("The bootstrap").solution, estimator)

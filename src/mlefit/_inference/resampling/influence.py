@@ -24,7 +24,6 @@ class Influence(NamedTuple):
         binned = any(part.model.histogram_of for part in likelihood.parts.values())
         if binned or not likelihood.has_scores:
             return None
-        likelihood.need_memory("The influence of rows")
         basis = solution.basis[:, solution.basis.any(axis=0)]
         return cls(likelihood, solution.point, basis, likelihood.layout.push(solution.point, basis))
 
@@ -40,9 +39,12 @@ class Influence(NamedTuple):
             return self._replace(likelihood=likelihood.by_independent_groups()).accelerations(True)
         elif basis.size:
             powers = np.array([[2], [3]] if likelihood.sampling else [[1], [1]])
-            for part in likelihood.map(lambda part: part):
-                for at, scores in part.scores(point, basis @ root.T):
-                    moments += _moments(scores, row_weights(part, at) ** powers)
+
+            def summed(part: RowLikelihood) -> Array:
+                blocks = part.scores(point, basis @ root.T)
+                return np.sum([_moments(x, row_weights(part, at) ** powers) for at, x in blocks], 0)
+
+            moments += np.sum(likelihood.map(summed), axis=0)
             moments[0] += np.vecdot(root.dot(likelihood.known_information(point, basis)), root)
         return np.nan_to_num(moments[1] / (6 * moments[0] ** 1.5))
 

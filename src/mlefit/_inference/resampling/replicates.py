@@ -18,7 +18,8 @@ from mlefit._display.report import (
 )
 from mlefit._display.summary import words
 from mlefit._errors import DataError, ModelError, listing, warn
-from mlefit._inference.functions.derived import Formula, checked_method
+from mlefit._inference.functions.derived import checked_method
+from mlefit._inference.functions.formula import Formula
 from mlefit._inference.intervals import Intervals
 from mlefit._inference.resampling.influence import Influence
 from mlefit._likelihood.entries import Entries

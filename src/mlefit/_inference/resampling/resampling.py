@@ -8,6 +8,7 @@ import numpy as np
 from mlefit._base import Array
 from mlefit._data.table import Table
 from mlefit._errors import DataError, ModelError
+from mlefit._likelihood.partitioned import PartitionedLikelihood
 from mlefit._likelihood.reading import COPY
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.batch import Solutions, refit
@@ -20,7 +21,7 @@ _BATCH_NUMBERS = 2**21
 Draw = Callable[[int], RowLikelihood]  # gives that many new data sets, end to end
 
 
-def _whole_frequencies(table: Table, purpose: str) -> Array:
+def whole_frequencies(table: Table, purpose: str) -> Array:
     assert table.weights is not None
     if (table.weights % 1).any():
         raise DataError(
@@ -44,7 +45,7 @@ def unweighted(likelihood: RowLikelihood, purpose: str) -> Table:
             f"{MAX_SIMULATED_NUMBERS // 50:,} rows that way; these make "
             f"{likelihood.n_observations:,}."
         )
-    rows = np.repeat(np.arange(len(table)), _whole_frequencies(table, purpose))
+    rows = np.repeat(np.arange(len(table)), whole_frequencies(table, purpose))
     return replace(table.take(rows), weights=None)
 
 
@@ -62,11 +63,13 @@ def _tallies(picks: Array) -> Array:
     return np.bincount(places.ravel(), minlength=picks.size).reshape(picks.shape)
 
 
-def _counted(
+def counted(
     likelihood: RowLikelihood, table: Table, counts: Array, weights: Array
 ) -> RowLikelihood:
     """A data set for each row of counts. A row drawn several times appears once, with a weight."""
-    sets, rows = np.nonzero(counts)
+    kept = counts > 0
+    kept[:, 0] |= ~kept.any(axis=1)  # a partition may have none of the clusters that were drawn
+    sets, rows = np.nonzero(kept)
     drawn = counts[sets, rows] * weights[rows]
     lengths = np.bincount(sets, minlength=len(counts))
     return likelihood.on(replace(table.take(rows), weights=drawn), lengths)
@@ -83,32 +86,66 @@ def _copied(likelihood: RowLikelihood, counts: Array) -> RowLikelihood:
     )
 
 
+def picks(
+    rng: np.random.Generator, frequencies: Array, strata: Array | None, count: int
+) -> tuple[Array, Array]:
+    """How often each unit comes up in `count` resamples, and what one pick of it is worth.
+
+    A stratum of n gets n - 1 picks, as in Rao and Wu's bootstrap, or its variance would fall short.
+    """
+    worth, total = np.ones(len(frequencies)), frequencies.sum()
+    if strata is None and total == len(frequencies) and frequencies.all():
+        return _tallies(rng.integers(total, size=(count, total))), worth
+    if strata is None:
+        return rng.multinomial(total, frequencies / total, count), worth
+    counts = np.zeros((count, len(frequencies)), dtype=int)
+    for own in members(strata):
+        size = frequencies[own].sum()
+        counts[:, own] = rng.multinomial(size - 1, frequencies[own] / size, count)
+        worth[own] = size / (size - 1)
+    return counts, worth
+
+
+def members(codes: Array) -> list[Array]:
+    """The positions of each code that occurs."""
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+
+
+def repeats(table: Table) -> tuple[Array, Array]:
+    """How many observations each row is, and the weight of one."""
+    if table.weights is None or table.sampling:
+        return np.ones(len(table), dtype=int), table.row_weights
+    return whole_frequencies(table, "The bootstrap"), np.ones(len(table))
+
+
 def row_draws(likelihood: RowLikelihood, rng: np.random.Generator, by_cluster: bool) -> Draw:
     """Resample rows, or whole clusters, with replacement."""
     table = likelihood.table
     _need_rows(likelihood)
-    weights = table.row_weights
-    units = np.arange(len(table))
+    weights, units, strata = table.row_weights, np.arange(len(table)), table.strata
     if by_cluster:
-        assert table.groups is not None
-        units = np.unique(table.groups, return_inverse=True)[1]
+        _, firsts, units = np.unique(np.asarray(table.groups), True, True)
         if not units.any():
             raise DataError("Every row has the same cluster label. Resampling needs many.")
-    frequencies = np.ones(units.max() + 1, dtype=int)
-    if not by_cluster and table.weights is not None and not table.sampling:
-        frequencies, weights = _whole_frequencies(table, "The bootstrap"), np.ones(len(table))
+        frequencies, strata = (
+            np.ones(len(firsts), dtype=int),
+            None if strata is None else strata[firsts],
+        )
+    else:
+        frequencies, weights = repeats(table)
 
     def draw(count: int) -> RowLikelihood:
         if likelihood.model.is_extended and not by_cluster:  # the number of events varies too
-            counts = rng.poisson(frequencies, (count, len(frequencies)))
+            counts, worth = rng.poisson(frequencies, (count, len(frequencies))), np.ones(len(table))
             counts[~counts.any(axis=1), rng.integers(len(frequencies))] = 1
-        elif (total := frequencies.sum()) == len(frequencies) and frequencies.all():
-            counts = _tallies(rng.integers(total, size=(count, total)))
         else:
-            counts = rng.multinomial(total, frequencies / total, count)
+            counts, worth = picks(rng, frequencies, strata, count)
         if likelihood.model.latents:
             return _copied(likelihood, counts[:, units])
-        return _counted(likelihood, table, counts[:, units] if by_cluster else counts, weights)
+        return counted(
+            likelihood, table, counts[:, units] if by_cluster else counts, weights * worth[units]
+        )
 
     return draw
 
@@ -127,7 +164,7 @@ def block_draws(likelihood: RowLikelihood, rng: np.random.Generator, length: int
     def draw(count: int) -> RowLikelihood:
         starts = rng.integers(total, size=(count, -(-total // length), 1))
         rows = (starts + np.arange(length)).reshape(count, -1)[:, :total] % total
-        return _counted(likelihood, table, _tallies(rows), table.row_weights)
+        return counted(likelihood, table, _tallies(rows), table.row_weights)
 
     return draw
 
@@ -143,9 +180,16 @@ def numbers_per_set(likelihood: RowLikelihood, repeated: bool) -> int:
     if likelihood.model.parts:
         return sum(numbers_per_set(part, repeated) for part in likelihood.parts.values())
     rows = max(likelihood.n_rows, int(likelihood.n_observations) * repeated)
+    if isinstance(likelihood, PartitionedLikelihood):  # of one partition, where rounds cost more
+        rows = int(rows * likelihood.source.lengths.max() / likelihood.n_rows / 8)
     columns = likelihood.table.columns.values()
     # A sparse matrix's size counts only what it stores.
     return rows * -(-sum(values.size for values in columns) // len(likelihood.table))
+
+
+def batch_length(size: int, parameters: int) -> int:
+    """How many data sets of `size` numbers each to hold at once."""
+    return int(np.clip(_BATCH_NUMBERS // (size + 8 * parameters**2), 1, 2000))
 
 
 def refits(
@@ -155,7 +199,7 @@ def refits(
 
     A maximum at a bound or on a kink is an estimate all the same, so it is no failure.
     """
-    step = int(np.clip(_BATCH_NUMBERS // (size + 8 * len(start) ** 2), 1, 2000))
+    step = batch_length(size, len(start))
     for done in range(0, count, step):
         batch = draw(min(step, count - done))
         if len(start):
