@@ -244,5 +244,6 @@ def test_a_simulated_ratio_for_a_variance_between_groups():
     group = np.arange(30) // 5
     data = {"y": rng(6).normal(size=30) + rng(7).normal(0, 0.6, 6)[group], "g": group}
     null, full = (ml.fit(ml.regression(ready.normal, mu=terms), data) for terms in ("1", "(1 | g)"))
-    expected = stats.f_oneway(*data["y"].reshape(6, 5)).pvalue
-    assert ml.lr_test(null, full, simulate=199).p_value == pytest.approx(expected, abs=0.06)
+    drawn = np.r_[[data["y"]], null.simulate(19, seed=3)["y"]].reshape(20, 6, 5)
+    observed, *ratios = stats.f_oneway(*drawn.swapaxes(0, 1), axis=1).statistic
+    assert ml.lr_test(null, full, simulate=19, seed=3).p_value == (1 + sum(ratios >= observed)) / 20

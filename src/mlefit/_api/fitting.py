@@ -136,8 +136,8 @@ def table(
 
     >>> visits = {"y": [1, 3, 5, 7], "site": ["a", "a", "b", "b"]}
     >>> fit = ml.fit(ml.regression(ml.distributions.poisson, mu="site"), visits)
-    >>> print(ml.table(visits=fit, exp=True, digits=2).to_markdown().splitlines()[4])
-    | mu[site[T.b]]  |     3.00 | 0.97 to 9.30 | 0.057 |
+    >>> ml.table(visits=fit, exp=True).to_frame().round(2).values[1].tolist()
+    ['visits', 'mu[site[T.b]]', 3.0, 1.73, 0.97, 9.3, 0.06]
     """
     every = [(getattr(own, "model_name", ""), own) for own in fits] + list(named.items())
     if not every:

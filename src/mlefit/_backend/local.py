@@ -13,6 +13,7 @@ import numpy as np
 from mlefit._backend.blocks import Block
 from mlefit._backend.designs import Dense, Design
 from mlefit._backend.function import Columns, RowFunction
+from mlefit._backend.interpolation import interpolated
 from mlefit._backend.passes import Runner
 from mlefit._base import Array, row_lengths
 from mlefit._trace.derivatives import Differentiator
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _ROWS, _NUMBERS = 2**14, 2**22  # in a stretch, and in its rows times the directions
+_INTERPOLATED_ROWS = 2**18
 _GATHER_COST = 8  # of an entry of the covariance, in multiplications
 FEWEST_SPARSE = 48  # coordinates
 LEAST_LEFT = 1e-7  # of the sum that a variance cancels down from, for it to keep nine digits
@@ -93,7 +95,8 @@ class Neighbourhood:
 
     def stretches(self, columns: Columns, count: int) -> Iterator[tuple[int, slice, "Stretch"]]:
         """Each result's index, rows and values there. One that reads no data has a single row."""
-        step = min(_ROWS, _NUMBERS // max(self.root.shape[1], 1))
+        rows_at_most = _INTERPOLATED_ROWS if self.function.has_integral else _ROWS
+        step = min(rows_at_most, _NUMBERS // max(self.root.shape[1], 1))
         alone, by_row = Block((), {}, (1,)), any(result.by_row for result in self.results)
         for k, result in enumerate(self.results):
             if not result.by_row:
@@ -157,9 +160,13 @@ class Stretch:
         linear = (design.times(slots[:, at])[0] for design, at in self._designs)
         return [*point[self._result.coordinates], *linear]
 
-    def _run(self, runner: Runner, variables: Sequence[Array]) -> list[Array]:
-        found = runner.program(*variables, *self._held, *self._rows.data(runner.data))
-        return [np.ravel(part) for part in found]
+    def _run(self, runner: Runner, variables: Sequence[Array]) -> Sequence[Array]:
+        def run(inputs: Sequence[Array]) -> list[Array]:
+            found = runner.program(*inputs, *self._held, *self._rows.data(runner.data))
+            return [np.ravel(part) for part in found]
+
+        costly = self._near.function.has_integral and not runner.data
+        return interpolated(run, variables) if costly else run(variables)
 
     def _value(self, variables: Sequence[Array]) -> Array:
         return np.broadcast_to(self._run(self._result.value, variables)[0], self._rows.shape)
@@ -168,6 +175,12 @@ class Stretch:
         """The values at another point."""
         slots = self._near.function.chain.slots(point[None], self._near.fixed)
         return self._value(self._variables_at(point, slots))
+
+    def at_each(self, points: Array, codes: Array) -> Array:
+        """The values with each row at the point that its code picks."""
+        slots = self._near.function.chain.slots(points, self._near.fixed)
+        linear = (design.times_each(slots[:, at].take(codes, 0)) for design, at in self._designs)
+        return self._value([*points.T[self._result.coordinates].take(codes, 1), *linear])
 
     def moved(self, distances: Array) -> Array:
         """The values some standard errors along each row's own steepest direction."""
@@ -178,16 +191,15 @@ class Stretch:
         """The slopes along each column of `moves`, as (rows, columns)."""
         return self._combined(self._loadings(_padded(moves)), moves.shape[1]).T
 
-    def totals(self, sums: Callable[[Array, Any], Array]) -> Array:
-        """The slopes as (sums, coordinates), where `sums` adds a matrix's rows times factors."""
-        near, ones = self._near, np.ones((*self._rows.shape, 1))
-        parts: list[Any] = [([own], ones) for own in self._result.coordinates]
-        for design, at in self._designs:
+    def totals(self, sums: Callable[..., Array], count: int) -> Array:
+        """The slopes in `count` sums over rows, of factors or of those times a matrix's rows."""
+        near, singles = self._near, self._result.coordinates
+        total = np.zeros((len(near.point) + 1, count))
+        for coordinate, slope in zip(singles, self._slopes):
+            total[coordinate] += sums(slope)
+        for (design, at), slope in zip(self._designs, self._slopes[len(singles) :]):
             matrix = design.columns.T if isinstance(design, Dense) else design.matrix
-            parts.append((near.owners[at], matrix))
-        total = np.zeros((len(near.point) + 1, len(sums(ones[:, 0], ones))))
-        for (owners, matrix), slope in zip(parts, self._slopes):
-            np.add.at(total, owners, sums(slope, matrix).T)
+            np.add.at(total, near.owners[at], sums(slope, matrix).T)
         return total[:-1].T
 
     def jacobian(self) -> "csr_array":

@@ -29,6 +29,11 @@ def log_mass(model: Model, row: Row, low: Real, high: Real) -> jax.Array:
     return log_integral(log_density, low, high, hints, row[model.response], bool(model.discrete))
 
 
+def is_whole(log_share: jax.Array) -> jax.Array:
+    """Whether a share of the mass is one, as far as an integral can tell."""
+    return jnp.abs(jax.lax.stop_gradient(log_share)) < _WHOLE
+
+
 def support_start(model: Model, row: Row) -> jax.Array:
     """The point above which a density has a mass of one, or NaN.
 
@@ -36,6 +41,5 @@ def support_start(model: Model, row: Row) -> jax.Array:
     """
     start = jnp.array(np.nan)
     for low in (0.0, -1.0, -np.inf) if model.discrete else (0.0, -np.inf):
-        whole = jnp.abs(jax.lax.stop_gradient(log_mass(model, row, low, np.inf))) < _WHOLE
-        start = jnp.where(whole, low, start)
+        start = jnp.where(is_whole(log_mass(model, row, low, np.inf)), low, start)
     return start

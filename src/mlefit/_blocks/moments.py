@@ -1,5 +1,7 @@
 """The mean and variance of a response: by the model's own rules, or else by integration."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,31 +12,49 @@ from mlefit._model.model import Model
 from mlefit.special._derivatives import Real, as_float
 
 
+class Extent(NamedTuple):
+    """Where a density has its mass, as low < y <= high, and the log of that mass."""
+
+    low: Real
+    high: Real = np.inf
+    log_total: Real = 0.0
+
+
 def mean_of(model: Model, row: Row) -> jax.Array:
     """NaN if the density has no mean, or does not integrate to one."""
     if model.mean is not None:
         return as_float(call(model, "mean", row))
-    start = support_start(model, row := at_point(model, row, 0))
-    above = _moment(model, row, 0.0, 1, 0.0, np.inf)
-    below = _moment(model, row, 0.0, 1, jnp.where(start == -np.inf, start, 0.0), 0.0)
-    return jnp.where(jnp.isnan(start), start, above - below)
+    return mean_within(model, row, whole_extent(model, row))
 
 
 def variance_of(model: Model, row: Row) -> jax.Array:
     """Of each entry, if the response is a vector."""
     if model.variance is not None:
         return as_float(call(model, "variance", row))
-    mean = jax.lax.stop_gradient(mean_of(model, row))  # about which the moment is least
-    start = support_start(model, row := at_point(model, row, 0))
-    known = jnp.isfinite(mean + jnp.exp(start))
-    return jnp.where(known, _moment(model, row, mean, 2, start, np.inf), np.nan)
+    return variance_within(model, row, whole_extent(model, row))
 
 
-def _moment(model: Model, row: Row, center: Real, power: int, low: Real, high: Real) -> jax.Array:
-    """The integral of |y - center|^power times the density, over low < y <= high."""
+def whole_extent(model: Model, row: Row) -> Extent:
+    return Extent(support_start(model, at_point(model, row, 0)))
+
+
+def mean_within(model: Model, row: Row, extent: Extent) -> jax.Array:
+    low, high, total = extent
+    above = _moment(model, row, 0.0, 1, Extent(jnp.maximum(low, 0.0), high, total))
+    below = _moment(model, row, 0.0, 1, Extent(low, jnp.minimum(high, 0.0), total))
+    return jnp.where(jnp.isnan(low), low, above - below)
+
+
+def variance_within(model: Model, row: Row, extent: Extent) -> jax.Array:
+    mean = jax.lax.stop_gradient(mean_within(model, row, extent))  # about which it is least
+    return jnp.where(jnp.isfinite(mean), _moment(model, row, mean, 2, extent), np.nan)
+
+
+def _moment(model: Model, row: Row, center: Real, power: int, extent: Extent) -> jax.Array:
+    """The integral of |y - center|^power times the density."""
     weighted = model.replace(log_density=rule(_log_integrand, model, center, power))
-    logs = log_mass(weighted, row, low, high)
-    return jnp.where(logs == -np.inf, 0.0, jnp.exp(logs))
+    logs = log_mass(weighted, at_point(model, row, 0), extent.low, extent.high)
+    return jnp.where(logs == -np.inf, 0.0, jnp.exp(logs - extent.log_total))
 
 
 def _log_integrand(model: Model, center: Real, power: int, row: Row) -> jax.Array:

@@ -1,6 +1,8 @@
 """What can be predicted of a response by name, whichever rules its model has."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import jax.numpy as jnp
 from mlefit._blocks.integrals import support_start
 from mlefit._blocks.moments import mean_of, variance_of
 from mlefit._blocks.rules import NOTES, Row, at_point, call, rule
-from mlefit._blocks.tails import has_tails, just_below, log_tail
+from mlefit._blocks.tails import complement, has_tails, just_below, log_tail
 from mlefit._model.model import Model
 from mlefit.special._derivatives import Real, as_float
 
@@ -44,27 +46,38 @@ def _score_variance(model: Model, scores: tuple[float, ...], row: Row) -> jax.Ar
 
 
 def _log_tail(model: Model, row: Row, y: Real, upper: bool) -> jax.Array:
-    """A bare formula is seldom guarded against values below its support."""
+    """A bare formula is seldom guarded below its support, so the integral from there decides."""
     if has_tails(model):
         return log_tail(model, row, y, upper)
-    start = support_start(model, row)
-    value = jnp.minimum(log_tail(model, row, jnp.maximum(y, start), upper), 0.0)
-    value = jnp.where(y <= start, 0.0 if upper else -jnp.inf, value)
-    return jnp.where(jnp.isnan(start), start, value)
+    below = log_tail(model, row, y, upper=False)
+    if not upper:
+        return jnp.where(below > 0, 0.0, below)
+    above = jnp.where(below > -math.log(2), log_tail(model, row, y, upper), complement(below))
+    return jnp.where(below == -jnp.inf, 0.0, above)
+
+
+def _from_log(logs: jax.Array) -> jax.Array:
+    """Zero has no slope, whatever its logarithm's is."""
+    return jnp.where(logs == -jnp.inf, 0.0, jnp.exp(logs))
+
+
+def _tail(model: Model, row: Row, upper: bool) -> jax.Array:
+    return _from_log(_log_tail(model, row, row[model.response], upper))
 
 
 def _hazard(model: Model, row: Row) -> jax.Array:
     y, log_density = row[model.response], call(model, "log_density", row)
     if not has_tails(model):
         start = support_start(model, row)
-        log_density = jnp.where(y <= start if model.discrete else y < start, -jnp.inf, log_density)
-    return jnp.exp(log_density - _log_tail(model, row, just_below(model, y), upper=True))
+        outside = jnp.isnan(log_density) | (y <= start if model.discrete else y < start)
+        log_density = jnp.where(outside, -jnp.inf, log_density)
+    return _from_log(log_density - _log_tail(model, row, just_below(model, y), upper=True))
 
 
 OUTCOMES: dict[str, Callable[[Model, Row], jax.Array]] = {
     "mean": mean_of,
     "sd": lambda model, row: jnp.sqrt(variance_of(model, row)),
-    "cdf": lambda model, row: jnp.exp(_log_tail(model, row, row[model.response], upper=False)),
-    "survival": lambda model, row: jnp.exp(_log_tail(model, row, row[model.response], upper=True)),
+    "cdf": partial(_tail, upper=False),
+    "survival": partial(_tail, upper=True),
     "hazard": _hazard,
 }

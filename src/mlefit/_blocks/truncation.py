@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._blocks.integrals import is_whole, log_mass
 from mlefit._blocks.intervals import inside_censoring
+from mlefit._blocks.moments import Extent, mean_within, variance_within, whole_extent
 from mlefit._blocks.rules import (
     INTERVAL,
     Row,
@@ -107,8 +109,8 @@ def _truncate(model: Model, window: Window, block: str) -> Model:
         log_survival=rule(_log_survival, model, window),
         log_between=rule(_log_between, model, window),
         quantile=rule(_quantile, model, window),
-        mean=None,
-        variance=None,
+        mean=rule(_moment, mean_within, model, window),
+        variance=rule(_moment, variance_within, model, window),
         log_membership=model.log_membership and rule(_log_membership, model, window),
         **passed_on(model, ["start", "row_parameters"]),
     )
@@ -126,9 +128,9 @@ def _ends(model: Model, window: Window, row: Row) -> tuple[Any, Any]:
 
 
 def _given_window(model: Model, window: Window, row: Row, log_value: Real) -> jax.Array:
-    log_mass = log_between(model, row, *_ends(model, window, row))
+    total = log_between(model, row, *_ends(model, window, row))
     # Dividing by a mass that has underflowed would make any row infinitely likely.
-    return jnp.where(log_mass == -jnp.inf, jnp.nan, log_value - log_mass)
+    return jnp.where(total == -jnp.inf, jnp.nan, log_value - total)
 
 
 def _log_density(model: Model, window: Window, row: Row) -> jax.Array:
@@ -173,13 +175,28 @@ def _tails(model: Model, window: Window, row: Row) -> Callable[[jax.Array], Tail
     lower, upper = _limits(window, row)
     ends = jnp.stack([just_below(model, lower), as_float(upper)])
     first, last = zip(*jax.vmap(lambda end: both_tails(model, row, end))(ends))
-    log_mass = log_difference(first, last)
+    total = log_difference(first, last)
 
     def tails(y: jax.Array) -> Tails:
         at = both_tails(model, row, y)
-        return log_difference(first, at) - log_mass, log_difference(at, last) - log_mass
+        return log_difference(first, at) - total, log_difference(at, last) - total
 
     return tails
+
+
+def _moment(within: Callable[..., jax.Array], model: Model, window: Window, row: Row) -> jax.Array:
+    """NaN unless the density accounts for the window's mass, as it does not for an atom."""
+    row = at_point(model, row, 0)  # so that new data need no response
+    (low, high), total = (
+        _ends(model, window, row),
+        log_between(model, row, *_ends(model, window, row)),
+    )
+    low, high = (
+        whole_extent(model, row).low if low is None else low,
+        np.inf if high is None else high,
+    )
+    low = jnp.where(is_whole(log_mass(model, row, low, high) - total), low, np.nan)
+    return within(model, row, Extent(low, high, total))
 
 
 def _draw(model: Model, window: Window, key: jax.Array, row: Row) -> jax.Array:

@@ -168,6 +168,8 @@ def _texts(label: Any) -> tuple[str, ...]:
 
 def recode(name: str, column: Column, known: Levels, source: str = "the fit never saw") -> Array:
     """The codes of complete rows among earlier levels. With no `source` to blame, -1 if new."""
+    if column.kind == "category" and column.levels == known:
+        return column.values
     codes, found = encode(name, column)
     if found == known:
         return codes

@@ -1,7 +1,7 @@
 """Learn levels and transforms from partitions, as if their rows were in one table."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from mlefit._data.levels import Levels, encode, first_of_each, joined
 from mlefit._data.selection import GROUPS
 from mlefit._data.text import check_spelling
 from mlefit._errors import DataError, ModelError
-from mlefit._model.designs import Evidence
+from mlefit._model.designs import Evidence, Regressors
 from mlefit._model.model import Model
 
 Survey = list[Mapping[str, Evidence]]  # for each design, and last for the columns of labels
@@ -24,8 +24,7 @@ def survey(model: Model, part: Any, with_groups: bool, **reading: Any) -> Survey
     names = {*shaping(model), *[GROUPS] * with_groups}
     labelling = {k: c for k, c in columns.items() if k in names and c.values.ndim == 1}
     own = {k: Evidence({k: c.take(first_of_each(k, c))}, None) for k, c in labelling.items()}
-    designs: Any = model.designs  # formulas, since groups are for latent values
-    return [*(design.evidence(columns, rows) for design in designs), own]
+    return [*(design.evidence(columns, rows) for design in _formulas(model)), own]
 
 
 def pooled(model: Model, surveys: Sequence[Survey]) -> tuple[Model, Labels, Levels]:
@@ -33,7 +32,6 @@ def pooled(model: Model, surveys: Sequence[Survey]) -> tuple[Model, Labels, Leve
     if not surveys:
         raise DataError("The data are empty: no partition has a complete row.")
     *each, own = ({k: _joined([s[k] for s in same]) for k in same[0]} for same in zip(*surveys))
-    designs: Any = model.designs
     columns, labels = {name: evidence.columns[name] for name, evidence in own.items()}, {}
     groups = encode("by", columns.pop(GROUPS))[1] if GROUPS in columns else ()
     for name, column in columns.items():
@@ -44,8 +42,12 @@ def pooled(model: Model, surveys: Sequence[Survey]) -> tuple[Model, Labels, Leve
                 "from 0, give the parameter's length as a number."
             )
         labels[name] = tuple(map(str, encode(name, column)[1]))
-    taught = tuple(design.taught(evidence) for design, evidence in zip(designs, each))
+    taught = tuple(design.taught(evidence) for design, evidence in zip(_formulas(model), each))
     return model.replace(designs=taught), labels, groups
+
+
+def _formulas(model: Model) -> Sequence[Regressors]:
+    return cast(Sequence[Regressors], model.designs)  # the others are for latent values
 
 
 def _joined(parts: Sequence[Evidence]) -> Evidence:

@@ -13,9 +13,8 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
 )
-_LIGATURE = re.compile(
-    r"(?<=-)(?=-)|(?<=')(?=')|(?<=,)(?=,)|^(?=[\[*])"
-)  # or option of a line's end
+_LIGATURE = re.compile(r"(?<=-)(?=-)|(?<=')(?=')|(?<=,)(?=,)")
+_OPTION = re.compile(r"^(?=[\[*])")  # which the end of the line before would take for its own
 _MINUS = re.compile(r"(?<![\w.])-(?=\d)")
 _MARKDOWN = re.compile(r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(|(?<=\[)\^|:(?=//)")
 
@@ -24,19 +23,17 @@ def _latex(text: str) -> str:
     return _LIGATURE.sub("{}", printable(text).translate(_LATEX))
 
 
-def latex(
-    titles: Sequence[str], header: Sequence[str], blocks: Sequence[Rows], notes: Sequence[str]
-) -> str:
+def latex(titles: Sequence[str], blocks: Sequence[Rows], notes: Sequence[str]) -> str:
     """A tabular that needs no package. The titles share the columns after the first."""
-    span, width = (len(header) - 1) // len(titles), len(header)
+    span = ((width := len(blocks[0][0])) - 1) // len(titles)
 
     def line(label: str, *cells: str) -> str:
         figures = (_MINUS.sub("$-$", _latex(cell)) for cell in cells)
-        return " & ".join([_latex(label), *figures]) + r" \\"
+        return " & ".join([_OPTION.sub("{}", _latex(label)), *figures]) + r" \\"
 
     top = "".join(rf" & \multicolumn{{{span}}}{{c}}{{{_latex(title)}}}" for title in titles)
     lines = [rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}", r"\hline", top + r" \\"]
-    for block in [[header], *blocks]:
+    for block in blocks:
         lines += [*(line(*row) for row in block), r"\hline"]
     foot = rf"\multicolumn{{{width}}}{{p{{0.8\linewidth}}}}"
     lines += [rf"{foot}{{\footnotesize {_latex(note)}}} \\" for note in notes]

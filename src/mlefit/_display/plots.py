@@ -94,10 +94,10 @@ def regions(
     return ax
 
 
-def legend(ax: Any, drawn: Sequence[tuple[Any, str]]) -> None:
+def legend(ax: Any, drawn: Sequence[tuple[Any, str]], **place: Any) -> None:
     """Given outright, a label may start with an underscore."""
     if named := [(line, literal(label)) for line, label in drawn if label]:
-        ax.legend(*zip(*named))
+        ax.legend(*zip(*named), **place)
 
 
 def bands(ax: Any, curves: Sequence[tuple[str, Array]], ticks: Sequence[str]) -> Any:
@@ -119,7 +119,8 @@ def bands(ax: Any, curves: Sequence[tuple[str, Array]], ticks: Sequence[str]) ->
     if ticks:
         ax.set_xticks(range(len(ticks)), map(literal, ticks))
         ax.set_xlim(-0.5, len(ticks) - 0.5)
-    legend(ax, drawn)
+    # Matplotlib keeps a legend clear of lines, but not of the bars through points.
+    legend(ax, drawn, **({"loc": "upper left", "bbox_to_anchor": (1, 1)} if ticks else {}))
     return ax
 
 

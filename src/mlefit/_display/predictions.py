@@ -52,6 +52,7 @@ class Prediction(Displayed):
     _df: Mapping[str, Value]
     level: float
     _labels: Mapping[str, Sequence[str]]
+    _title: str
     _notes: Sequence[str]
     _groups: Mapping[str, Sequence[Any]] | None  # by column; empty for one average
     averaged: Array | None = None
@@ -123,7 +124,7 @@ class Prediction(Displayed):
                 name = ", ".join(filter(None, [label * (len(quantities) > 1), title]))
                 curves.append((name, np.array([places, values, low, high])[:, codes == code]))
         ax = plots.bands(ax, curves, list(map(str, ticks)))
-        y = f"{listing(self._labels)}, with {100 * self.level:g}% intervals"
+        y = f"{self._title}, with {100 * self.level:g}% intervals"
         plots.label_axes(ax, x if isinstance(x, str) else "x", y)
         return ax
 
@@ -164,7 +165,6 @@ class Effects(Prediction):
     """Average slopes and contrasts, in dicts by variable, as "x", or by level, as "site[b]"."""
 
     p_values: Mapping[str, Value] = field(default_factory=dict)
-    _of: str = ""
 
     def _columns(self) -> dict[str, Any]:
         each = list(self._quantities(self.p_values))
@@ -177,7 +177,7 @@ class Effects(Prediction):
     def _report(self) -> Report:
         report, tests = super()._report(), self._columns()["p_value"]
         rows = [[*row, p_text(p)] for row, p in zip(report.rows, tests)]
-        title = f"Average effects on {self._of}"
+        title = f"Average effects on {self._title}"
         return replace(report, title=title, header=[*report.header, "p"], rows=rows)
 
     def plot(self, ax: Any = None) -> Any:  # type: ignore[override]

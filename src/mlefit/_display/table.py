@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,37 +90,30 @@ class Table(Displayed):
         names.sort(key=lambda name: any(name in fit.plain for fit in self._fits))
         return sorted(labels, key=lambda label: names.index(label.partition("[")[0]))
 
-    def _cells(self, fit: _Column, label: str) -> list[str]:
+    def _cells(self, fit: _Column, label: str) -> tuple[list[str], list[str]]:
+        """The estimate with its p-value, and under it the interval."""
         if label not in fit.figures:
-            return [""] * 3
+            return ["", ""], ["", ""]
         *figures, p = fit.figures[label].tolist()
         estimate, error, low, high = (_decimals(x, self._digits) for x in figures)
         if label in fit.fixed:
-            return [estimate, "fixed", ""]
-        estimate += "" if self._exp else f" ({error})"
-        return [
-            estimate,
-            "-" if error == "-" else f"{low} to {high}",
-            p_text(p, max(self._digits, 3)),
-        ]
-
-    def _header(self) -> list[str]:
-        own = [
-            "Estimate" if self._exp else "Estimate (SE)",
-            f"{100 * self._level:g}% interval",
-            "p",
-        ]
-        return ["", *own * len(self._fits)]
+            return [estimate, ""], ["fixed", ""]
+        first = [estimate + f" ({error})" * (not self._exp), p_text(p, max(self._digits, 3))]
+        return first, ["-" if error == "-" else f"[{low}, {high}]", ""]
 
     def _blocks(self) -> list[list[list[str]]]:
-        """The parameters' rows, and those of the whole fits."""
-        fits = self._fits
-        rows = [[k, *(x for fit in fits for x in self._cells(fit, k))] for k in self._labels()]
-        totals = dict.fromkeys(key for fit in fits for key in fit.totals)
-        return [
-            rows,
-            [[k, *(x for f in fits for x in (f.totals.get(k, ""), "", ""))] for k in totals],
+        """The rows of headings, of the parameters, and of the whole fits."""
+        fits, rows = self._fits, []
+        first, second = "Estimate" + " (SE)" * (not self._exp), f"[{100 * self._level:g}% interval]"
+        headings = [["", *[first, "p"] * len(fits)], ["", *[second, ""] * len(fits)]]
+        for label in self._labels():
+            upper, lower = zip(*(self._cells(fit, label) for fit in fits))
+            rows += [[label, *chain(*upper)], ["", *chain(*lower)]]
+        keys = dict.fromkeys(key for fit in fits for key in fit.totals)
+        totals = [
+            [k, *(cell for fit in fits for cell in (fit.totals.get(k, ""), ""))] for k in keys
         ]
+        return [headings, rows, totals]
 
     def _notes(self) -> list[str]:
         kinds = [f"{fit.errors} in {fit.name}" for fit in self._fits]
@@ -132,8 +125,8 @@ class Table(Displayed):
         return notes + [f"Problem in {f.name}: {own}." for f in self._fits for own in f.problems]
 
     def _report(self) -> Report:
-        header = ["", *(cell for fit in self._fits for cell in (fit.name, None, None))]
-        rows = [self._header(), *(row for block in self._blocks() for row in block)]
+        header = ["", *(cell for fit in self._fits for cell in (fit.name, None))]
+        rows = list(chain(*self._blocks()))
         return Report(
             "Maximum-likelihood estimates", "", (), header, rows, self._notes(), len(rows)
         )
@@ -150,7 +143,7 @@ class Table(Displayed):
     def to_latex(self) -> str:
         """A `tabular`, which needs no package."""
         titles = [fit.name for fit in self._fits]
-        return markup.latex(titles, self._header(), self._blocks(), self._notes())
+        return markup.latex(titles, self._blocks(), self._notes())
 
     def to_markdown(self) -> str:
         report = self._report()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from mlefit._base import Array
 
@@ -80,10 +80,25 @@ class Design(Protocol):
     def inputs(self, available: Collection[str]) -> Mapping[str, TextUse]:
         """The user's columns that it reads."""
 
-    def categories(self, column: str) -> tuple[Hashable, ...] | None:
-        """Once built, the levels of an input that it takes as categories, baseline first."""
-
     def build(
         self, columns: Mapping[str, Column], rows: Rows
     ) -> tuple["Design", Mapping[str, Column]]:
         """A design that codes later data as it coded the first, and finite outputs, row for row."""
+
+
+class Regressors(Design, Protocol):
+    """A design of terms with coefficients, whose inputs can be changed or come in partitions."""
+
+    def categories(self, column: str) -> tuple[Hashable, ...] | None:
+        """Once built, the levels of an input that it takes as categories, baseline first."""
+
+    def varied(
+        self, name: str, column: Callable[[str], Column], rows: Rows, built: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        """The outputs that change, from those `built` with other values of one input."""
+
+    def evidence(self, columns: Mapping[str, Column], rows: Rows) -> Mapping[str, Evidence]:
+        """What some rows have to teach each factor."""
+
+    def taught(self, evidence: Mapping[str, Evidence]) -> "Regressors":
+        """The design as all the rows behind some evidence would have left it."""

@@ -65,7 +65,7 @@ class Indicators:
         return self.positions >= 0
 
     def dense(self, rows: slice) -> Array:
-        return self.positions[rows, None] == np.arange(len(self.labels))
+        return (self.positions[rows] == np.arange(len(self.labels))[:, None]).T  # rows run fastest
 
     def sparse(self) -> "csr_array":
         filled = self.filled()

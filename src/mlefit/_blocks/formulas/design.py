@@ -1,7 +1,8 @@
-"""A formula as a `Design`: it learns a coding from the first data, and keeps it for the rest."""
+"""A formula as `Regressors`: it learns a coding from the first data, and keeps it for the rest."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from mlefit._blocks.formulas.expressions import categorized, names_in, plain_nam
 from mlefit._blocks.formulas.terms import Coding, Term, Terms, codings, read_terms
 from mlefit._data.columns import aligned_copy
 from mlefit._data.levels import Finder, Levels, encode, first_of_each, recode
-from mlefit._data.sparse import check_cells, most_parameters
+from mlefit._data.sparse import Matrix, check_cells, is_sparse, most_parameters
 from mlefit._errors import DataError, ModelError, listing
 from mlefit._model.designs import Column, Evidence, Rows, TextUse
 
@@ -48,6 +49,7 @@ class Learnt:
     levels: dict[str, Levels] = field(default_factory=dict)  # of categorical factors
     states: States = field(default_factory=dict)
     baselines: dict[str, Hashable] = field(default_factory=dict)  # where the formula names one
+    layout: dict[Coding, tuple[float, slice]] = field(default_factory=dict)  # multipliers, places
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,6 @@ class Formula:
         return uses
 
     def categories(self, column: str) -> Levels | None:
-        """The levels of a column that the fitted formula takes as categories, baseline first."""
         assert self.learnt is not None
         for name, source in self.terms.sources.items():
             if categorized(source) == column and (levels := self.learnt.levels.get(name)):
@@ -112,11 +113,7 @@ class Formula:
         self, columns: Mapping[str, Column], rows: Rows
     ) -> tuple["Formula", dict[str, Column]]:
         learnt = self.learnt or Learnt()
-        read = {name: self._variable(name, columns[name], learnt) for name in self.inputs(columns)}
-        factors = {
-            name: evaluate(name, source, _read_by(source, read), rows, learnt.states)
-            for name, source in self.terms.sources.items()
-        }
+        factors = self._factors(self.terms.sources, columns, rows, learnt)
         offsets = [factors.pop(name) for name in self.terms.offsets]
         if any(factor.categorical or factor.column.values.ndim > 1 for factor in offsets):
             raise DataError(f"An offset must be a number, unlike {listing(self.terms.offsets)}.")
@@ -124,6 +121,34 @@ class Formula:
         if self.offset:
             built[self.offset] = Column(aligned_copy(np.sum([f.column.values for f in offsets], 0)))
         return replace(self, learnt=learnt), built
+
+    @np.errstate(all="ignore")
+    def varied(
+        self, name: str, column: Callable[[str], Column], rows: Rows, built: Mapping[str, Matrix]
+    ) -> dict[str, Matrix]:
+        learnt, sources = self.learnt, self.terms.sources
+        assert learnt is not None
+        moved = {own for own, source in sources.items() if name in dict(names_in(source))}
+        layout = {k: v for k, v in learnt.layout.items() if moved.intersection(dict(k))}
+        whole = is_sparse(built[self.matrix]) or moved.intersection(self.terms.offsets)
+        needed = list(sources if whole else dict.fromkeys(own for k in layout for own, _ in k))
+        inputs = {k for own in needed for k, _ in names_in(sources[own]) if k in learnt.columns}
+        columns = {key: column(key) for key in inputs}
+        if whole:
+            return {key: own.values for key, own in self.build(columns, rows)[1].items()}
+        factors, matrix = self._factors(needed, columns, rows, learnt), np.array(built[self.matrix])
+        blocks = self._blocks(factors, [(k, own[0]) for k, own in layout.items()], rows, learnt)
+        for coding, block in blocks.items():
+            matrix[:, layout[coding][1]] = matrices.dense_block(block, slice(None))
+        return {self.matrix: matrix}
+
+    def _factors(
+        self, names: Iterable[str], columns: Mapping[str, Column], rows: Rows, learnt: Learnt
+    ) -> dict[str, Factor]:
+        inputs = (name for name in self.inputs(columns) if name in columns)
+        read = {name: self._variable(name, columns[name], learnt) for name in inputs}
+        sources = ((name, self.terms.sources[name]) for name in names)
+        return {k: evaluate(k, own, _read_by(own, read), rows, learnt.states) for k, own in sources}
 
     @np.errstate(all="ignore")
     def evidence(self, columns: Mapping[str, Column], rows: Rows) -> dict[str, Evidence]:
@@ -146,7 +171,6 @@ class Formula:
 
     @np.errstate(all="ignore")
     def taught(self, evidence: Mapping[str, Evidence]) -> "Formula":
-        """The formula as all the rows behind some evidence would have left it."""
         learnt = Learnt()
         for name, (columns, frequencies) in evidence.items():
             own = {key: self._variable(key, column, learnt) for key, column in columns.items()}
@@ -175,12 +199,14 @@ class Formula:
         return column
 
     def _blocks(
-        self, factors: Mapping[str, Factor], rows: Rows, learnt: Learnt
+        self,
+        factors: Mapping[str, Factor],
+        layout: Sequence[tuple[Coding, float]],
+        rows: Rows,
+        learnt: Learnt,
     ) -> dict[Coding, matrices.Block]:
         """The products that make up the matrix."""
         codes = {k: self._codes(k, f, learnt) for k, f in factors.items() if f.categorical}
-        spanning = frozenset(name for name, factor in factors.items() if factor.spans_intercept)
-        layout = codings(self.terms.fitted, spanning)[self.absorbed :]
 
         def code(name: str, reduced: bool) -> Coded:
             if name not in codes:
@@ -214,10 +240,14 @@ class Formula:
         return codes
 
     def _matrix(self, factors: Mapping[str, Factor], rows: Rows, learnt: Learnt) -> Column:
-        named = self._blocks(factors, rows, learnt)
+        spanning = frozenset(name for name, factor in factors.items() if factor.spans_intercept)
+        layout = codings(self.terms.fitted, spanning)[self.absorbed :]
+        named = self._blocks(factors, layout, rows, learnt)
         widths = {coding: matrices.width_of(block) for coding, block in named.items()}
         if not (width := sum(widths.values())):
             raise ModelError(f"The formula {self.text!r} has no term with a coefficient. Add 1.")
+        for (coding, multiplier), end in zip(layout, accumulate(widths.values())):
+            learnt.layout[coding] = multiplier, slice(end - widths[coding], end)
         blocks = [block for coding, block in named.items() if widths[coding]]
         sparse = matrices.will_be_sparse(blocks, rows.count)
         widest = ":".join(name for name, _ in max(widths, key=widths.__getitem__))

@@ -46,9 +46,6 @@ class Groups:
     def inputs(self, available: Collection[str]) -> dict[str, TextUse]:
         return dict.fromkeys(self.names, TextUse.LABELS)
 
-    def categories(self, column: str) -> None:
-        """Groups have no baseline."""
-
     def build(
         self, columns: Mapping[str, Column], rows: Rows
     ) -> tuple["Groups", dict[str, Column]]:

@@ -49,11 +49,15 @@ def dense_matrix(blocks: Sequence[Block], count: int) -> Array:
 
     def fill(rows: slice) -> None:
         for block, start, stop in zip(blocks, ends, ends[1:]):
-            parts = (factor.dense(rows) for factor in block)
-            matrix[rows, start:stop] = functools.reduce(_dense_product, parts)
+            matrix[rows, start:stop] = dense_block(block, rows)
 
     in_blocks(matrix.shape, fill)
     return matrix
+
+
+def dense_block(block: Block, rows: slice) -> Array:
+    """Some rows of one product."""
+    return functools.reduce(_dense_product, (factor.dense(rows) for factor in block))
 
 
 def _dense_product(first: Array, second: Array) -> Array:

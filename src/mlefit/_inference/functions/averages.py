@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,8 @@ from mlefit._inference.functions.group_prediction import GroupPrediction
 from mlefit._inference.functions.questions import Question
 from mlefit._inference.functions.subjects import Subjects, without_groups
 from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
-from mlefit._threads import on_all_cores
 
-_ROWS = 2**15  # in a block
+_ROWS = 2**16  # in a block
 _MOST_SLOPES = 50_000_000  # groups times parameters
 _NOT_AVERAGES = "quantile", "sd", "hazard"
 
@@ -74,11 +73,11 @@ class Averaging:
     def count(self) -> int:
         return len(next(iter(self.groups.values()))) if self.groups else 1
 
-    def sums(self, at: slice, scale: Any, factors: Array, matrix: Any = None) -> Array:
+    def sums(self, at: slice, shares: Array, factors: Array, matrix: Any = None) -> Array:
         """For each group, the sum over some rows of their factors, or of those times a matrix."""
-        weights = self.shares[at] * scale * factors
+        weights = shares * factors
         if self.codes is None:
-            return (weights.sum() if matrix is None else weights @ matrix)[None]
+            return (weights.sum() if matrix is None else matrix.T.dot(weights))[None]
         if matrix is None:
             return np.bincount(self.codes[at], weights, self.count)
         parts = weights, self.codes[at], np.arange(len(weights) + 1)
@@ -87,23 +86,21 @@ class Averaging:
 
     def total(self, at: slice, scale: Any, linear: Linearized, size: int) -> Array:
         """The sums of some values times `scale`, and after each its slopes in the coordinates."""
-        sums = partial(self.sums, at, scale)
+        sums = partial(self.sums, at, self.shares[at] * scale)
         if len(linear.values) < at.stop - at.start:  # one value stands for all rows
             slopes = sums(np.ones(1))[:, None] * linear.along(np.eye(size))
         elif isinstance(linear, Stretch):
-            slopes = linear.totals(sums)
+            slopes = linear.totals(sums, self.count)
         else:
             slopes = sums(np.ones(1), linear.along(np.eye(size)))
-        return np.column_stack([sums(linear.values), slopes])
+        return np.hstack([sums(linear.values)[:, None], slopes])
 
     def over_blocks(self, question: Question, total: Callable[[slice], Array]) -> Array:
         """The sum of a function of each block of rows."""
         count = len(self.shares)
         step = count if question.rule.reading else _ROWS  # latent modes are found once for all
-        blocks = [slice(start, min(start + step, count)) for start in range(0, count, step)]
-        result = total(blocks[0])  # alone, since it makes the programs that the others share
-        runs = [blocks[start::2] for start in (1, 2) if blocks[start::2]]
-        return result + sum(on_all_cores(lambda run: sum(map(total, run)), runs))
+        blocks = (slice(start, min(start + step, count)) for start in range(0, count, step))
+        return reduce(np.add, map(total, blocks))
 
 
 def shared_by_rows(question: Question) -> set[str]:
@@ -138,21 +135,26 @@ def averages(
 ) -> Iterator[tuple[int, slice, Linearized]]:
     """Each result's averages in all the groups."""
     size, width, codes = len(delta.point), len(question.results), averaging.codes
-    grouped = in_groups(question, columns, average=True)
+    kept: dict[int, list[tuple[int, slice, Linearized]]] = {}
 
     def with_slopes(at: slice) -> Array:
         total = np.zeros((width, averaging.count, 1 + size))
-        for k, own, linear in near(question, delta, block_of(columns, at), at):
+        kept[at.start] = list(near(question, delta, block_of(columns, at), at))
+        for k, own, linear in kept[at.start]:
             total[k] += averaging.total(own, 1.0, linear, size)
         return total
 
-    def values(k: int, points: Array) -> Array:
-        def summed(at: slice) -> Array:
-            own = np.atleast_2d(points if codes is None or points.ndim == 1 else points[codes[at]])
-            if grouped:
-                return averaging.sums(at, 1.0, grouped.of_population(own, k, at))
-            found = question.rule.flat(own, block_of(columns, at), question.extra)
-            return averaging.sums(at, 1.0, found[:, k])
+    def values(index: int, points: Array) -> Array:
+        def of_rows(own: slice, linear: Linearized) -> Array:
+            sums = partial(averaging.sums, own, averaging.shares[own])
+            if codes is None or points.ndim == 1:
+                return sums(linear.at(points.ravel()))
+            if len(linear.values) < own.stop - own.start:  # one value stands for all rows
+                return sums(np.concatenate(list(map(linear.at, points)))[codes[own]])
+            return sums(linear.at_each(points, codes[own]))
+
+        def summed(at: slice) -> Any:
+            return sum(of_rows(own, linear) for k, own, linear in kept[at.start] if k == index)
 
         return averaging.over_blocks(question, summed)
 

@@ -27,6 +27,9 @@ class Linearized(Protocol):
     def at(self, point: Array) -> Array:
         """Their values at another point."""
 
+    def at_each(self, points: Array, codes: Array) -> Array:
+        """The same with each at the point that its code picks."""
+
     def along(self, moves: Array) -> Array:
         """Their slopes along each column of `moves`."""
 
@@ -46,6 +49,9 @@ class Jacobian:
 
     def at(self, point: Array) -> Array:
         return self._at(point)
+
+    def at_each(self, points: Array, codes: Array) -> Array:
+        return self._at(points[codes])
 
     def along(self, moves: Array) -> Array:
         return self.slopes @ moves

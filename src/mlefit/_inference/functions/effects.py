@@ -1,9 +1,10 @@
 """Average slopes, and contrasts with a baseline, of what a fit predicts."""
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mlefit._backend.function import Columns
 from mlefit._base import Array
 from mlefit._data.columns import as_floats, densified
 from mlefit._data.levels import Finder
-from mlefit._data.sparse import same_values
+from mlefit._data.sparse import is_sparse, same_values
 from mlefit._display.predictions import Effects
 from mlefit._errors import DataError, ModelError, suggestion
 from mlefit._inference.functions.averages import Averaging, block_of, near, shared_by_rows
@@ -20,7 +21,7 @@ from mlefit._inference.functions.prediction import by_figure, notes_on
 from mlefit._inference.functions.questions import Question
 from mlefit._inference.functions.subjects import Subjects, rows_for, subjects_of
 from mlefit._inference.functions.wald_ends import errors_and_df
-from mlefit._model.designs import Column, Design, Rows
+from mlefit._model.designs import Column, Regressors, Rows
 from mlefit._result.record import Record
 from mlefit._result.wald import normal_quantile, p_values, wald_interval
 
@@ -62,8 +63,8 @@ class Setting:
     question: Question
     subjects: Subjects
     columns: Columns
-    designs: Sequence[Design]
-    inputs: Mapping[str, Column]
+    designs: Sequence[Regressors]
+    read: Callable[[str], Column]
 
     @classmethod
     def of(cls, question: Question, data: Any, names: Sequence[str]) -> "Setting":
@@ -82,16 +83,19 @@ class Setting:
             fault = "Name the columns whose effects you want"
             fault = f"What is predicted has no variable {name!r}" if names else fault
             raise ModelError(f"{fault}. {suggestion(name, known)}")
-        designs = tuple(design for design in designs if set(names) & set(design.inputs(())))
-        inputs = {k: subjects.column(k, k) for k in {k for d in designs for k in d.inputs(())}}
-        return cls(question, subjects, columns, designs, inputs)
+        formulas = cast(Sequence[Regressors], designs)  # but for groups, which are not varied
+        return cls(question, subjects, columns, formulas, cache(lambda k: subjects.column(k, k)))
+
+    def reading(self, name: str) -> list[Regressors]:
+        return [design for design in self.designs if name in design.inputs(())]
 
     def variable(self, name: str) -> Variable:
         likelihood, matrix = self.question.likelihood, None
-        labels, levels = likelihood.table.labels, ()  # type: Any, Sequence[Hashable]
-        if name in self.inputs:
-            column = self.inputs[name]
-            levels = next(filter(None, (design.categories(name) for design in self.designs)), ())
+        labels = likelihood.table.labels
+        levels: Sequence[Hashable] = ()
+        if self.reading(name):
+            column = self.read(name)
+            levels = next(filter(None, (own.categories(name) for own in self.reading(name))), ())
         elif name in self.columns:
             kind: Any = "boolean" if name in likelihood.table.booleans else "number"
             column = Column(self.columns[name], kind)
@@ -115,46 +119,50 @@ class Setting:
         ends = (low, high) if low < high else (-np.inf, np.inf)
         return Variable(name, Column(x), (), matrix, step, ends)
 
-    def changed(self, at: slice, variable: Variable, column: Column) -> Columns:
-        """A block of the columns, as they would be with other values of a variable."""
-        name, labels = variable.name, self.question.likelihood.table.labels
-        columns = block_of(self.columns, at)
+
+class _Block:
+    """Some rows, as they are and as they would be with other values of a variable."""
+
+    def __init__(self, setting: Setting, averaging: Averaging, delta: Delta, at: slice) -> None:
+        self.setting, self.averaging, self.delta, self.at = setting, averaging, delta, at
+        self.shape = len(setting.question.results), averaging.count, 1 + len(delta.point)
+        self.columns, reads = block_of(setting.columns, at), setting.question.rule.reads
+        for name, values in self.columns.items():
+            if name in reads and not is_sparse(values):  # whose columns are about to be replaced
+                self.columns[name] = np.asfortranarray(values)
+
+    def check_unchanged(self, name: str) -> None:
+        """A formula's inputs were read just now, and the user may have edited them."""
+        built = self._built(name, self._input(name)) if self.setting.reading(name) else {}
+        if not all(same_values(values, self.columns[key]) for key, values in built.items()):
+            raise DataError("The data have changed since the fit. Pass them as data=.")
+
+    def _input(self, name: str) -> Column:
+        return self.setting.read(name).rearranged(lambda values: values[self.at])
+
+    def _built(self, name: str, changed: Column) -> dict[str, Any]:
+        def column(key: str) -> Column:
+            return changed if key == name else self._input(key)
+
+        name_rows, first = self.setting.subjects.name_rows, self.at.start
+        rows = Rows(len(changed), None, lambda own: name_rows(own + first), frozenset())
+        each = (own.varied(name, column, rows, self.columns) for own in self.setting.reading(name))
+        return {key: values for built in each for key, values in built.items()}
+
+    def _near(self, variable: Variable, column: Column) -> Any:
+        name, labels = variable.name, self.setting.question.likelihood.table.labels
+        columns = self.columns | self._built(name, column)
         if variable.matrix:
             matrix = columns[variable.matrix] = np.array(densified(name, columns[variable.matrix]))
             matrix[:, labels[variable.matrix].index(name)] = column.values
         elif name in columns:
             code = Finder(labels[name])(column.levels[0]) if column.levels else 0
             columns[name] = column.values + float(code or 0)
-        return columns | self._built(
-            at, [d for d in self.designs if name in d.inputs(())], {name: column}
-        )
-
-    def check_unchanged(self, at: slice) -> None:
-        """The formulas' inputs were read just now, and the user may have edited them."""
-        built = self._built(at, self.designs, {})
-        if not all(same_values(values, self.columns[k][at]) for k, values in built.items()):
-            raise DataError("The data have changed since the fit. Pass them as data=.")
-
-    def _built(self, at: slice, designs: Sequence[Design], changes: Mapping[str, Column]) -> Any:
-        inputs = {k: column.rearranged(lambda x: x[at]) for k, column in self.inputs.items()}
-        rows = Rows(
-            at.stop - at.start, None, lambda r: self.subjects.name_rows(r + at.start), frozenset()
-        )
-        built = (design.build(inputs | dict(changes), rows)[1] for design in designs)
-        return {name: column.values for own in built for name, column in own.items()}
-
-
-class _Totals:
-    """Sums over a block of rows, as (effects, results, groups, 1 + coordinates)."""
-
-    def __init__(self, setting: Setting, averaging: Averaging, delta: Delta, at: slice) -> None:
-        self.setting, self.averaging, self.delta, self.at = setting, averaging, delta, at
-        self.shape = len(setting.question.results), averaging.count, 1 + len(delta.point)
-        self.here = list(near(setting.question, delta, block_of(setting.columns, at), at))
-
-    def _near(self, variable: Variable, column: Column) -> Any:
-        columns = self.setting.changed(self.at, variable, column)
         return near(self.setting.question, self.delta, columns, self.at)
+
+    @cached_property
+    def _here(self) -> list[Any]:
+        return list(near(self.setting.question, self.delta, self.columns, self.at))
 
     def contrasts(self, variable: Variable) -> Array:
         totals = np.zeros((len(variable.levels), *self.shape))
@@ -169,18 +177,20 @@ class _Totals:
         below, x, above = variable.beside(self.at)
         total, size = np.zeros(self.shape), len(self.delta.point)
         sides = (self._near(variable, Column(own)) for own in (below, above))
-        for (k, rows, here), (*_, before), (*_, after) in zip(self.here, *sides):
+        for index, ((k, rows, before), (*_, after)) in enumerate(zip(*sides)):
             own = slice(rows.start - self.at.start, rows.stop - self.at.start)
-            back, ahead = x[own] - below[own], above[own] - x[own]
-            fall, rise = np.abs(here.values - before.values), np.abs(after.values - here.values)
-            steep = _JUMP * _STEP * np.abs(here.values - here.values.mean()).mean()
-            uses_back = ~((fall > steep + _JUMP * rise) & (ahead > 0))
-            uses_ahead = ~((rise > steep + _JUMP * fall) & (back > 0))
-            width = back * uses_back + ahead * uses_ahead
-            scales = [-1.0 * uses_back, 1.0 * uses_back - uses_ahead, 1.0 * uses_ahead]
-            for linear, scale in zip((before, here, after), scales):
-                if scale.any():
-                    total[k] += self.averaging.total(rows, scale / width, linear, size)
+            steep = _JUMP * _STEP * before.values[:: 1 + len(before.values) // 256].std()
+            terms: list[Any] = [(before, -1.0), (after, 1.0)]
+            width = above[own] - below[own]
+            if (np.abs(after.values - before.values) > steep).any():
+                here, back, ahead = self._here[index][2], x[own] - below[own], above[own] - x[own]
+                fall, rise = np.abs(here.values - before.values), np.abs(after.values - here.values)
+                uses_back = 1.0 - ((fall > steep + _JUMP * rise) & (ahead > 0))
+                uses_ahead = 1.0 - ((rise > steep + _JUMP * fall) & (back > 0))
+                width = back * uses_back + ahead * uses_ahead
+                terms = [(before, -uses_back), (here, uses_back - uses_ahead), (after, uses_ahead)]
+            for linear, factor in terms:
+                total[k] += self.averaging.total(rows, factor / width, linear, size)
         return total[None]
 
 
@@ -198,9 +208,9 @@ def effects(
 
     def totals(point: Array) -> Array:
         def of_block(at: slice) -> Array:
-            if data is None:
-                setting.check_unchanged(at)
-            own = _Totals(setting, averaging, moved, at)
+            own = _Block(setting, averaging, moved, at)
+            for name in names if data is None else ():
+                own.check_unchanged(name)
             return np.concatenate(
                 [(own.contrasts if v.levels else own.slopes)(v) for v in variables]
             )
@@ -231,5 +241,15 @@ def effects(
         for key in keys
     }
     notes = notes_on(question, averaging, fit)
-    given: list[Any] = [*usual, level, labels, notes, averaging.groups, None, None, tests, name]
+    given: list[Any] = [
+        *usual,
+        level,
+        labels,
+        question.title,
+        notes,
+        averaging.groups,
+        None,
+        None,
+        tests,
+    ]
     return Effects(*given)

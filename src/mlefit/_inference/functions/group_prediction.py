@@ -75,10 +75,6 @@ class GroupPrediction:
             for k in range(self.function.shape[0]):
                 yield k, at, _Near(delta, self._results(k, at), known, covariances[:, :, at])
 
-    def of_population(self, points: Array, index: int, at: slice) -> Array:
-        """One result in some rows, if all are averaged. `points` has one for all, or for each."""
-        return self._results(index, at)(points, np.zeros(self.unknown[:, at].shape))
-
     def _results(self, index: int, at: slice) -> Results:
         columns, unknown = {k: v[at] for k, v in self.columns.items()}, self.unknown[:, at]
         given = self.likelihood.layout.fixed
@@ -116,6 +112,10 @@ class _Near:
 
     def at(self, point: Array) -> Array:
         return self.results(point[None], self.known(point))
+
+    def at_each(self, points: Array, codes: Array) -> Array:
+        """For rows that are all averaged over groups, and so read no mode."""
+        return self.results(points[codes], self.modes)
 
     def along(self, moves: Array) -> Array:
         errors, point = row_lengths(self.delta.root), self.delta.point

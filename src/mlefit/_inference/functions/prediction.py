@@ -76,7 +76,7 @@ def predict(
         if averaging
         else (None, grouped and grouped.averaged, subjects)
     )
-    given: list[Any] = [*by_figure(tables), level, labels, notes, *about]
+    given: list[Any] = [*by_figure(tables), level, labels, question.title, notes, *about]
     return Prediction(*given)
 
 

@@ -77,6 +77,11 @@ class Question:
         """The name behind each of the rule's raveled results."""
         return [name for name, at in self.rule.places.items() for _ in range(at.start, at.stop)]
 
+    @property
+    def title(self) -> str:
+        response = f" of {self.likelihood.model.response}" * bool(self.outcomes)
+        return listing(self.rule.shapes) + response
+
     def span(self, index: int) -> Range:
         name = self.results[index]
         return _SPANS.get(name, ANY) if name in self.outcomes else ANY

@@ -53,6 +53,8 @@ def _has_no_scale(delta: Delta, linear: Linearized, errors: Array) -> Array:
     """Which quantities can change sign, and depend on more than one linear predictor."""
     values, known = linear.values, errors > 0
     far = linear.moved(np.where(known, -_FAR * values / errors, 0.0))
+    if (lost := known & np.isnan(far)).any():  # as an integral is, at absurd parameters
+        far = np.where(lost, linear.moved(np.where(lost, -2 * values / errors, 0.0)), far)
     if not (crossing := (far / values < -_SAME) | (known & (values == 0))).any():
         return crossing
     step = np.cos(np.arange(1.0, delta.root.shape[1] + 1)) / np.sqrt(delta.root.shape[1])
