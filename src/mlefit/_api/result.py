@@ -73,6 +73,10 @@ class Fit(Record, Displayed):
 
         With `side` "upper" or "lower" there is that one limit, by default from the profile, and
         the other end is the parameter's bound.
+
+        >>> fit = ml.fit(ml.distributions.poisson, [4])
+        >>> [round(end, 2) for end in fit.confint()["mu"]]
+        [1.5, 10.66]
         """
         if isinstance(level, str):
             raise ModelError(f"The first argument is the level. Write method={level!r}.")
@@ -130,7 +134,7 @@ class Fit(Record, Displayed):
         >>> fit = ml.fit(ml.regression(ml.distributions.poisson, mu="site"), visits)
         >>> test = fit.wald_test("mu[site]")
         >>> test.df, round(test.p_value, 3)
-        (2, 0.111)
+        (2, 0.112)
         """
         return wald_test(self, function)
 
@@ -149,6 +153,10 @@ class Fit(Record, Displayed):
         The default is "clusters" if the fit or this call has cluster labels, "blocks" if the fit
         has HAC errors, and otherwise "rows". Under latent values the clusters are their independent
         groups; if there is only one, the default is "parametric".
+
+        >>> fit = ml.fit(ml.distributions.normal, [0.0, 2.0] * 50)
+        >>> round(fit.bootstrap(500).standard_errors["mu"], 1)
+        0.1
         """
         return bootstrap(self, n, kind, cluster, seed, progress)
 

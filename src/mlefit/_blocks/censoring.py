@@ -31,6 +31,10 @@ def censored(
             known only to be so.
         interval: the columns of lower and upper ends, equal in an exact row and infinite where
             open. The first becomes the model's response.
+
+    >>> lives = ml.censored(ml.distributions.exponential, event="died")
+    >>> round(ml.fit(lives, {"y": [2, 3, 5], "died": [1, 1, 0]}).estimates["rate"], 3)
+    0.2
     """
     model = independent(model, "censored", keeps_penalty=True)
     if model.response_interval is not None:

@@ -51,6 +51,10 @@ def mixture(
     Args:
         shared: parameters that have one value, under their own name, in all components.
         order_by: the parameter that orders copies, by its first entry; by default the first.
+
+    >>> two = ml.mixture(ml.distributions.normal, 2, shared="sigma")
+    >>> ml.fit(two, [1.0, 2.0, 3.0, 21.0, 23.0]).estimates["mu"].round(3)
+    array([ 2., 22.])
     """
     models, censorings = zip(*map(beneath, _listed(components)))
     for what, values in (

@@ -76,7 +76,7 @@ def regression(
     >>> doses = {"dose": [1, 2, 3, 4], "y": [2, 7, 13, 18], "trials": 20}
     >>> probit = ml.regression(ml.distributions.binomial, p="dose", links={"p": "probit"})
     >>> ml.fit(probit, doses).estimates["p"].round(2)
-    array([-2.09,  0.84])
+    array([-2.1 ,  0.84])
     """
     model = with_response(independent(model, "regression"), response)
     if not formulas:

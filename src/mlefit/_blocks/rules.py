@@ -65,7 +65,7 @@ def call(model: Model, name: str, row: Row, *first: Any) -> Any:
     notes = [note for note in arguments_of(function).names if note in NOTES]
     values = {key: row[key] for key in (*own, *notes) if key in row}
     if name in ("log_density", "log_cdf", "log_survival"):
-        if getattr(function, "__module__", "").startswith("mlefit.distributions"):
+        if str(getattr(function, "__module__", "")).startswith("mlefit.distributions"):
             function = _traced_once(function)
         if row.get(NEEDED) is not None and NEEDED not in notes:
             return _guarded(model, name, function, values, row[NEEDED])

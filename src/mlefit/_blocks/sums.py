@@ -15,6 +15,10 @@ def combine(**parts: Model) -> Model:
     """The model of independent data sets: `combine(signal=a, control=b)`.
 
     Its data are a dict with the same keys. Parameters of one name are shared between the parts.
+
+    >>> both = ml.combine(a=ml.distributions.poisson, b=ml.distributions.poisson)
+    >>> round(ml.fit(both, {"a": [1, 2], "b": [6]}).estimates["mu"], 3)
+    3.0
     """
     if not parts:
         raise ModelError("ml.combine needs named parts, as in ml.combine(first=a, second=b).")

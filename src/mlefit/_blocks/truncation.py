@@ -49,6 +49,10 @@ def truncated(model: Model, *, lower: Limit = None, upper: Limit = None) -> Mode
     Each limit is a number or a column's name; a column may be infinite in some rows. Late entry
     to a survival study is `lower="entry"`, and a count that cannot be zero is `lower=1`. The
     density is integrated, unless the model has `log_cdf` or `log_survival`.
+
+    >>> late = ml.truncated(ml.distributions.exponential, lower=10)
+    >>> round(ml.fit(late, [11.0, 12.0, 13.0]).estimates["rate"], 3)
+    0.5
     """
     window = checked_limits("truncated", lower=lower, upper=upper)
     if window == (None, None):
@@ -62,6 +66,10 @@ def normalized(model: Model, *, lower: Limit = None, upper: Limit = None) -> Mod
 
     If the model is `discrete` that is the sum over the whole numbers, ends included. Each limit
     is a number or a column's name, and by default there is none. NaN counts as no mass.
+
+    >>> decay = ml.model(rate=ml.positive())(lambda y, rate: -rate * y)
+    >>> round(ml.fit(ml.normalized(decay, lower=0), [1.5, 2.0, 2.5]).estimates["rate"], 3)
+    0.5
     """
     low, high = checked_limits("normalized", lower=lower, upper=upper)
 

@@ -47,7 +47,10 @@ def interval_table(
     low, high = ends.T
     with np.errstate(invalid="ignore"):
         arms = np.array([values - low, high - values])
-        precision = np.where(arms > 1e-6 * (high - low), arms, np.inf).min(axis=0) / 2
+        precision = (
+            np.where(arms > 1e-6 * np.nan_to_num(high - low, posinf=0), arms, np.inf).min(axis=0)
+            / 2
+        )
     rows = estimate_rows(labels, values, precision, low, high)
     header = [cell for cell in estimate_header(level) if cell != "Std. error"]
     return [*header, ""], [[*row[:2], *row[3:], remark(pair)] for row, pair in zip(rows, status)]

@@ -221,6 +221,12 @@ def model(**constraints: Constraint) -> Callable[[Function], Model]:
     """Declare the log-density of one row.
 
     Arguments named here are parameters; the function's other arguments are data columns.
+
+    >>> @ml.model(rate=ml.positive())
+    ... def waiting(y, rate):
+    ...     return jnp.log(rate) - rate * y
+    >>> round(ml.fit(waiting, [1.0, 2.0, 3.0]).estimates["rate"], 3)
+    0.5
     """
     return _declare(constraints, joint=False)
 
