@@ -386,6 +386,19 @@ def normalized(scale):
     )
 
 
+def reporting(scale):
+    data = visits(int(1e6 * scale), 3)
+    model = ml.regression(ml.distributions.poisson, mu="clinic + age + I(age**2)")
+    fit, _, fitting = timed(lambda _: ml.fit(model, data), 5)
+    for title, call in {
+        "predict": lambda _: fit.predict(data, "mean"),
+        "predict by group": lambda _: fit.predict(data, "mean", by="clinic"),
+        "effects": lambda _: fit.effects("age", "clinic"),
+    }.items():
+        seconds = timed(call, 5)[2]
+        print(f"{title}: {seconds:.3f} s, or {seconds / fitting:.2f} of the fit's {fitting:.3f} s")
+
+
 FIRST_CALL = f"""
 import time, jax, jax.numpy as jnp, numpy as np, mlefit as ml
 def normal(y, mu, sigma):
@@ -413,7 +426,7 @@ def first_fit(scale):
 
 
 EVERYDAY = first_fit, small, extremes, formula, edited_formula
-LARGE = many_rows, ready_gamma, counts, binary, many_levels, many_fits
+LARGE = many_rows, ready_gamma, counts, binary, many_levels, many_fits, reporting
 COMPOSED = extended, two_parts, binned, normalized
 WORKLOADS = {workload.__name__: workload for workload in EVERYDAY + LARGE + COMPOSED}
 

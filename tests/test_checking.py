@@ -111,11 +111,11 @@ def test_goodness_of_fit_for_counts_and_censored_rows(censored):
 
 def test_the_panel_shows_kaplan_meier_beside_the_fit(censored):
     _, cumulative, *_ = axes = censored.plot().axes
-    assert [ax.get_title() for ax in axes] == ["Density", "CDF", "Q-Q", "P-P"]
+    assert [ax.get_title() for ax in axes] == ["Density", "Survival", "Q-Q", "P-P"]
     (places, steps), (grid, curve) = (line.get_data() for line in cumulative.lines)
-    reference = stats.ecdf(stats.CensoredData.right_censored(FOLLOWED["y"], ~DIED)).cdf
+    reference = stats.ecdf(stats.CensoredData.right_censored(FOLLOWED["y"], ~DIED)).sf
     assert_allclose(steps[1:], reference.evaluate(places[1:]), atol=1e-6)
-    assert_allclose(curve, -np.expm1(-DIED.sum() / FOLLOWED["y"].sum() * grid), 1e-6)
+    assert_allclose(curve, np.exp(-DIED.sum() / FOLLOWED["y"].sum() * grid), 1e-6)
 
 
 @pytest.mark.parametrize("y", [Y, np.random.default_rng(9).poisson(3000, 120), Y * 0 + 4])
@@ -131,7 +131,7 @@ def test_the_panel_spreads_intervals_that_touch():
     model = ml.censored(exponential, interval=("low", "high"))
     density, cumulative, *_ = ml.fit(model, {"low": low, "high": low + 1}).plot().axes
     places, steps = cumulative.lines[0].get_data()
-    assert_allclose(steps, (places[:, None] >= SKEWED).mean(axis=1), atol=1e-9)
+    assert_allclose(steps, (places[:, None] < SKEWED).mean(axis=1), atol=1e-9)
     heights, bins, _ = density.patches[0].get_data()
     expected = (bins[:, None] - low).clip(0, 1).mean(axis=1)
     assert_allclose(heights * np.diff(bins), np.diff(expected), atol=1e-9)

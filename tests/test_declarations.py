@@ -82,6 +82,13 @@ def test_categories_need_an_order_of_their_own():
     assert fit.labels == ["loc", "cuts[low|mid]", "cuts[mid|high]"] and fit.n_parameters == 2
 
 
+def test_a_group_that_lacks_the_top_category():
+    data = {"y": [1, 2, 3, 1, 2, 3, 1, 2, 2, 1], "s": list("aaaaaabbbb")}
+    with pytest.warns(ml.FitWarning, match="1 of 2"):
+        fits = ml.fit_many(ml.ordinal(ready.logistic), data, by="s")
+    assert_allclose(fits.estimates["cuts"][:, 0], [-np.log(2), 0], atol=1e-5)
+
+
 def test_ordered_categories_with_random_effects():
     group = np.arange(300) // 6
     y = np.digitize(rng(0).logistic(size=300) + rng(1).normal(0, 1.5, 50)[group], [-1, 1])

@@ -46,6 +46,7 @@ CASES = {
     "generalized_gamma": Case(
         {"mu": 1.0, "sigma": 0.25, "q": -0.5}, stats.gengamma(4, -2, scale=2 * np.e), AT_ZERO
     ),
+    "skew_normal": Case(LOCATION | {"shape": -2.5}, stats.skewnorm(-2.5, 1.5, 2), {}),
     "bernoulli": Case({"p": 0.3}, stats.bernoulli(0.3)),
     "binomial": Case({"p": 0.3}, stats.binom(50, 0.3), columns={"trials": 50.0}),
     "poisson": Case({"mu": 3.5}, stats.poisson(3.5)),
@@ -54,10 +55,6 @@ CASES = {
         {"p": 0.3, "dispersion": 0.1}, stats.betabinom(40, 3, 7), columns={"trials": 40.0}
     ),
     "categorical": Case({"p": np.array(SHARES)}, stats.rv_discrete(values=([0, 1, 2], SHARES))),
-}
-INTEGRATED = {
-    "skew_normal": stats.skewnorm(4, 1.5, 2),
-    "von_mises": stats.vonmises(2.5, 3.0),
 }
 LEVELS = np.array([1e-9, 0.013, 0.31, 0.55, 0.93, 1 - 2**-20])
 
@@ -82,7 +79,7 @@ def scipy_log_density(frozen, y):
 
 
 def test_the_table_covers_every_distribution():
-    assert {*CASES, *INTEGRATED, "multivariate_normal"} == set(distributions.__all__)
+    assert {*CASES, "von_mises", "multivariate_normal"} == set(distributions.__all__)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -171,18 +168,26 @@ def test_the_generalized_gamma_passes_smoothly_through_the_lognormal(q):
     assert found == pytest.approx(float(density), rel=1e-12)
 
 
-@pytest.mark.parametrize("name", INTEGRATED)
-def test_distributions_whose_tails_are_integrated(name):
-    model, law = getattr(distributions, name), INTEGRATED[name]
-    y = law.rvs(400, random_state=0)
-    y = np.angle(np.exp(1j * y)) if name == "von_mises" else y
-    fit = ml.fit(model, y)
-    shape, loc, scale = law.dist.fit(y, **({"fscale": 1} if name == "von_mises" else {}))
-    law = law.dist(shape, loc, scale)
+@pytest.mark.parametrize("shape", [4.0, 50.0])
+def test_the_skew_normals_light_tail(shape):
+    """SciPy's has only eight digits there."""
+    z = np.array([-5 / shape, -0.01, 0.02])
+    with mp.workdps(25):
+        ends = [sorted({*(end - np.geomspace(1e-3, 20, 12)), min(end, 0), end}) for end in z]
+        masses = [mp.quad(lambda t: 2 * mp.npdf(t) * mp.ncdf(shape * t), own) for own in ends]
+    found = distributions.skew_normal.log_cdf(z, 0.0, 1.0, shape)
+    np.testing.assert_allclose(found, np.log(np.array(masses, dtype=float)), rtol=1e-11)
+
+
+def test_the_von_mises_finds_a_direction_near_the_cut():
+    y = np.angle(np.exp(1j * stats.vonmises(2.5, 3.0).rvs(400, random_state=0)))
+    fit, law = ml.fit(distributions.von_mises, y), stats.vonmises(*stats.vonmises.fit(y, fscale=1))
     assert fit.ok and not fit.other_maxima and fit.loglik == pytest.approx(law.logpdf(y).sum())
-    expected = law.cdf(y[:5]) - (law.cdf(-np.pi) if name == "von_mises" else 0)
-    np.testing.assert_allclose(fit.predict(y[:5], "cdf").estimates["cdf"], expected, rtol=1e-3)
+    expected = law.cdf(y[:5]) - law.cdf(-np.pi)
+    np.testing.assert_allclose(fit.predict(y[:5], "cdf").estimates["cdf"], expected, rtol=1e-6)
     assert stats.ks_2samp(fit.simulate(5)["y"].ravel(), y).pvalue > 0.01
+    with pytest.raises(ml.ModelError, match="mean direction"):
+        fit.predict(y[:5], "mean")
 
 
 def test_angles_must_be_in_one_turn():

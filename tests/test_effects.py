@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from common import rng
+from common import logit, rng
 from numpy.testing import assert_allclose
 
 import mlefit as ml
@@ -54,9 +54,41 @@ def test_a_spline_is_followed_to_the_ends_of_its_range(origin):
     )
 
 
-def test_a_step_is_no_slope():
-    fit = linear("w + I(w >= 2)")
+@pytest.mark.parametrize("step", ["w >= 2", "w > 1", "w == 2", "w == 3"])
+def test_a_step_is_no_slope(step):
+    fit = linear(f"w + I({step})")
     assert fit.effects("w").estimates["w"] == pytest.approx(fit.estimates["mu"][1], rel=1e-6)
+    with pytest.raises(ml.ModelError, match="only in steps"):
+        linear(f"x + I({step})").effects("w")
+
+
+def test_two_numbers_with_a_step_between_them_are_levels():
+    d = D.assign(arm=1 * D.treated)
+    gap = np.diff(d.groupby("arm").y.mean())[0]
+    assert linear("I(arm == 1)", d).effects("arm").estimates == {"arm[1]": pytest.approx(gap)}
+    assert linear("arm", d).effects("arm").estimates == {"arm": pytest.approx(gap)}
+
+
+def test_the_step_shrinks_where_the_prediction_bends():
+    d = D.assign(v=D.income.round() * D.treated, x=D.x.where(D.index > 0, 1e7), y=1 * (D.y > 1))
+    fit = linear("np.log1p(v)", d)
+    expected = fit.estimates["mu"][1] * (1 / (1 + d.v)).mean()
+    assert fit.effects("v").estimates["v"] == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(ml.DataError, match="no finite slope in 'v' in rows"):
+        linear("np.sqrt(v)", d).effects("v")
+    fit = ml.fit(ml.regression(ready.bernoulli, p="x"), d.assign(y=d.y.where(d.index > 0, 1)))
+    p = fit.predict().estimates["p"]
+    expected = fit.estimates["p"][1] * (p * (1 - p)).mean()
+    assert fit.effects("x").estimates["x"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_hand_written_logit():
+    d = D.assign(y=1 * (D.y > 1), one=1.0)
+    fit = ml.fit(logit.replace(discrete=True), {"y": d.y, "X": d[["one", "x"]]})
+    peer = smf.logit("y ~ x", d).fit(disp=0)
+    expected = peer.get_margeff().summary_frame().drop(columns="z")
+    assert_allclose(fit.effects("x").to_frame()[FIGURES], expected, rtol=1e-4)
+    assert_allclose(fit.simulate(50)["y"].mean(), d.y.mean(), atol=0.02)
 
 
 def test_contrasts_are_with_the_formulas_baseline():
@@ -140,3 +172,6 @@ def test_bad_requests():
     edited["x"] += 1
     with pytest.raises(ml.DataError, match="changed since the fit"):
         fit.effects("x")
+    edited.loc[:] = edited.sort_values("x").set_index(edited.index)
+    with pytest.raises(ml.DataError, match="changed since the fit"):
+        fit.predict(by="site")

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from common import TREES, rng, weibull
+from common import TREES, flagged, rng, weibull
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -182,6 +182,42 @@ def test_profiles_of_predictions():
     average = fit.predict(None, "mean", average=True, method="profile")
     expected = ml.fit(ready.poisson, D).confint(method="profile")["mu"]
     assert_allclose([average.low["mean"], average.high["mean"]], expected, 1e-4)
+
+
+def test_a_parts_prediction_is_profiled_over_all_parts():
+    both = ml.fit(ml.combine(a=ready.poisson, b=ready.poisson), {"a": D.y[:9], "b": D.y[9:]})
+    found = both.predict([0], "mean", part="a", method="profile")
+    expected = ml.fit(ready.poisson, D).confint(method="profile")["mu"]
+    assert_allclose([found.low["mean"][0], found.high["mean"][0]], expected, 1e-4)
+
+
+def test_an_interval_stops_where_a_link_leaves_the_range():
+    data = {"x": [0] * 10 + [1] * 10, "y": [0, 1] * 5 + [0] + [1] * 9}
+    fit = ml.fit(ml.regression(ready.bernoulli, p="x", links={"p": "identity"}), data)
+    found = fit.predict({"x": [1]}, "mean")
+    assert_allclose(
+        [found.low["mean"], found.high["mean"]], [[0.9 - 1.959964 * 0.009**0.5], [1]], 1e-6
+    )
+    assert fit.derive(lambda p: jnp.log(p["p[x]"] - 0.2)).confint()[0] == -np.inf
+
+
+def test_a_parameter_at_its_bound_is_held_there():
+    fit = flagged({"at_bound": "zero_probability"}, ml.zero_inflated(ready.poisson), D.y + 1)
+    found = fit.predict([0], "mean")
+    assert found.standard_errors["mean"] == pytest.approx(np.sqrt((D.y.mean() + 1) / 300), rel=1e-5)
+    assert "held fixed" in str(found)
+
+
+def test_new_data_are_checked_as_a_fits_are():
+    model = ml.model(a=ml.real(4))(lambda x, w, a, shift=0: ready.normal(x, a[w] + shift, 1))
+    fit = ml.fit(model, D, fixed={"a[0]": 0})
+    for new, words in [
+        ({"w": [7]}, "out of range"),
+        ({"w": [1.5]}, "whole"),
+        ({"w": [1], "shift": 1}, "shift"),
+    ]:
+        with pytest.raises(ml.DataError, match=words):
+            fit.predict(new, lambda a, w: a[w])
 
 
 def test_intervals_of_a_derived_quantity_print():

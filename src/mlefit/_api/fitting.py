@@ -142,6 +142,8 @@ def table(
     every = [(getattr(own, "model_name", ""), own) for own in fits] + list(named.items())
     if not every:
         raise ModelError("table needs at least one fit.")
+    if isinstance(exp, Fit):
+        raise ModelError("exp= asks for ratios, so it cannot name a fit. Choose another name.")
     for name, own in every:
         if not isinstance(own, Fit):
             given = f"{name}=" * (name in named) + type(own).__name__

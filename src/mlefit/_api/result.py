@@ -192,7 +192,7 @@ class Fit(Record, Displayed):
         array([0.368])
         """
         options = level, method, groups, average, by
-        return prediction.predict(self._part(part), data, function, quantile, *options)
+        return prediction.predict(self._part(part), self, data, function, quantile, *options)
 
     @double_precision
     def effects(

@@ -110,7 +110,8 @@ class Block:
             return Sparse(values)  # type: ignore[arg-type]
         columns = np.asarray(values, float).mT
         small = columns.size <= _MOST_TRANSPOSED or len(self.shape) > 1
-        return Dense(np.ascontiguousarray(columns) if small else columns)
+        laid_out = columns.ndim == 2 and columns.strides[1] == columns.itemsize
+        return Dense(np.ascontiguousarray(columns) if small and not laid_out else columns)
 
 
 class Gathered:

@@ -10,6 +10,7 @@ from mlefit.special._derivatives import Real, as_float
 from mlefit.special._integration import log_integral
 
 _WHOLE = 1e-6  # the log of a total mass that counts as one
+_ROUNDING = 1e-14
 _MOST_HINTS = 4
 
 
@@ -39,7 +40,15 @@ def support_start(model: Model, row: Row) -> jax.Array:
 
     A formula for positive values or for counts is seldom guarded against the others.
     """
-    start = jnp.array(np.nan)
+    start, end = jnp.array(np.nan), support_end(model, row)
     for low in (0.0, -1.0, -np.inf) if model.discrete else (0.0, -np.inf):
-        start = jnp.where(is_whole(log_mass(model, row, low, np.inf)), low, start)
+        start = jnp.where(is_whole(log_mass(model, row, low, end)), low, start)
     return start
+
+
+def support_end(model: Model, row: Row) -> Real:
+    """One, if zero and one have all the mass, since a logit's formula goes on beyond them."""
+    if not model.discrete:
+        return np.inf
+    both = (call(model, "log_density", at_point(model, row | {NEEDED: None}, y)) for y in (0, 1))
+    return jnp.where(jnp.abs(jax.lax.stop_gradient(jnp.logaddexp(*both))) < _ROUNDING, 1.0, np.inf)

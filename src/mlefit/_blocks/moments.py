@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlefit._blocks.integrals import log_mass, support_start
+from mlefit._blocks.integrals import log_mass, support_end, support_start
 from mlefit._blocks.rules import Row, at_point, call, rule
 from mlefit._model.model import Model
 from mlefit.special._derivatives import Real, as_float
@@ -35,7 +35,7 @@ def variance_of(model: Model, row: Row) -> jax.Array:
 
 
 def whole_extent(model: Model, row: Row) -> Extent:
-    return Extent(support_start(model, at_point(model, row, 0)))
+    return Extent(support_start(model, row := at_point(model, row, 0)), support_end(model, row))
 
 
 def mean_within(model: Model, row: Row, extent: Extent) -> jax.Array:

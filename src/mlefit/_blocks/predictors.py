@@ -204,9 +204,13 @@ def _start(model: Model, predictors: Predictors, columns: Row) -> list[Row]:
     y, first = columns[model.response], next(iter(model.parameters))
     for predictor in predictors:
         # By convention the first parameter is the location, if any is.
-        if predictor.name == first and predictor.link == real() and y.ndim == 1:
+        if predictor.name == first and y.ndim == 1 and _is_location(model, predictor):
             return [*_from_least_squares(model, predictors, predictor, columns), *found]
     return found
+
+
+def _is_location(model: Model, predictor: Predictor) -> bool:
+    return model.parameters[predictor.name] == predictor.link == real()
 
 
 def _from_least_squares(

@@ -169,6 +169,11 @@ def independent(
         )
     if model.latents and block in ("extended", "binned"):
         raise ModelError(f"ml.{block} takes no latent values, as it counts events one by one.")
+    if model.ranked and block in ("censored", "truncated", "normalized", "binned"):
+        raise ModelError(
+            f"ml.{block} cannot take {model.name}, whose categories are those that occur. Merge or "
+            "leave out categories in the data."
+        )
     check_nesting(model, block, keeps_penalty, keeps_yields)
     return model
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mlefit._blocks.integrals import log_mass, support_start
+from mlefit._blocks.integrals import log_mass, support_end, support_start
 from mlefit._blocks.rules import Row, at_point, call, needing
 from mlefit._errors import ModelError
 from mlefit._model.model import Model
@@ -71,7 +71,9 @@ def log_tail(model: Model, row: Row, point: Real, upper: bool) -> jax.Array:
     if has_tails(model):
         value = call(model, wanted, needing(at_point(model, row, inside), ~infinite))
     else:
-        ends = (inside, math.inf) if upper else (support_start(model, row), inside)
+        end = support_end(model, row)
+        within = jnp.minimum(inside, end) if model.discrete else inside
+        ends = (inside, end) if upper else (support_start(model, row), within)
         value = log_mass(model, needing(row, ~infinite), *ends)
     return jnp.where(infinite, jnp.where((point > 0) == upper, -jnp.inf, 0.0), value)
 

@@ -64,7 +64,7 @@ def unmeant_gaps(model: Model, key: str, column: Column) -> Array:
 
 def _missing_error(model: Model, title: str, column: Column, rows: str) -> DataError:
     blanks = any(isinstance(level, str) and not level.strip() for level in column.levels)
-    remedy = 'Fill them in, or pass missing="drop" to leave such rows out.'
+    remedy = 'Fill them in, or leave such rows out, as missing="drop" does in a fit.'
     if model.joint:
         remedy = "A joint model cannot skip rows: fill them in."
     if title in model.columns and column.values.dtype == float:

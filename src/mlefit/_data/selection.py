@@ -87,9 +87,10 @@ def select(
         # Beside a formula, the columns that are left over are seldom all responses.
         unused = [] if model.designs else [name for name in available if name not in others]
         sources = _response_variables(model.response, variables or unused, available, get)
+    own = not model.name.endswith(")")  # a block's columns are not the user's arguments
     for key, name in titles.items():
         if key not in sources and name not in available:
-            parameter = " If it is a parameter, declare it." if name in model.columns else ""
+            parameter = " If it is a parameter, declare it." * (name in model.columns and own)
             raise DataError(
                 f"The data have no column {name!r}. {suggestion(name, available)}{parameter}"
             )

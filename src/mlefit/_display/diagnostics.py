@@ -29,6 +29,7 @@ class Fitted(NamedTuple):
     discrete: bool
     grid: Array
     cdf: Array
+    truncated: bool
 
 
 def draw_panel(title: str, data: Observed, model: Fitted) -> Any:
@@ -102,7 +103,8 @@ def _cumulative(ax: Any, groups: Mapping[str, tuple[Observed, Fitted]]) -> None:
         (line,) = ax.plot(model.grid, fitted, drawstyle=style, color=color, lw=2)
         labels = (f"{title}: " * bool(title) + own for own in (data.label, "fit"))
         drawn += zip((steps, line), labels)
-    label_axes(ax, model.response, "survival" if censored else "cumulative probability")
+    given = "\namong the rows that truncation let in" * model.truncated
+    label_axes(ax, model.response, ("survival" if censored else "cumulative probability") + given)
     legend(ax, drawn)
 
 

@@ -95,7 +95,10 @@ class Table(Displayed):
         if label not in fit.figures:
             return ["", ""], ["", ""]
         *figures, p = fit.figures[label].tolist()
-        estimate, error, low, high = (_decimals(x, self._digits) for x in figures)
+        digits, width = self._digits, figures[3] - figures[2]
+        if 0 < width < 10.0**-digits:  # whose ends would print alike
+            digits = min(1 - math.floor(math.log10(width)), 15)
+        estimate, error, low, high = (_decimals(x, digits) for x in figures)
         if label in fit.fixed:
             return [estimate, ""], ["fixed", ""]
         first = [estimate + f" ({error})" * (not self._exp), p_text(p, max(self._digits, 3))]

@@ -72,8 +72,8 @@ def make_likelihood(
     )
     if whole and reading.get("strata") is not None:
         raise ModelError(
-            f"strata= needs one sample of independent rows or clusters, unlike {model.name}. "
-            "Leave it out, and put the strata's differences in the model."
+            "strata= needs one sample of rows, with no latent values, parts, yields or joint "
+            "likelihood. Leave it out, and put the strata's differences in the model."
         )
     if not model.parts:
         read = _read(model, data, reading)

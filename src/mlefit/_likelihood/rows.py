@@ -242,9 +242,15 @@ class RowLikelihood:
             columns = {"weights": self.table.row_weights * self._scale(), **self.table.columns}
             given = call_by_name(self.model.start, columns)
             for start in [given] if isinstance(given, Mapping) else given:
-                usable = {k: v for k, v in start.items() if np.isfinite(v).all()}
+                usable = {k: v for k, v in start.items() if self._can_start(k, v)}
                 points.append(layout.free(layout.entries.read(usable, "The model's start")))
         return np.reshape(points, (len(points), self.size))
+
+    def _can_start(self, name: str, value: Any) -> bool:
+        """A rule that counts levels finds too few in a sample or a group that lacks some."""
+        declared, shapes = self.model.parameters.get(name), self.layout.entries.shapes
+        counted = declared and self.model.response in declared.shape and np.ndim(value)
+        return bool(np.isfinite(value).all()) and not (counted and np.shape(value) != shapes[name])
 
     def _scale(self) -> float:
         """How many of the user's events one unit of weight in the table stands for."""

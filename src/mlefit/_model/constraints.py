@@ -173,7 +173,7 @@ def checked_shape(shape: Shape, labels: Labels = None) -> tuple[Length, ...]:
 def _labelled(length: Length | None, labels: Labels) -> Length:
     if labels is None and length is not None:
         return length
-    if isinstance(labels, str) or not isinstance(labels, Iterable):
+    if isinstance(labels, str | set) or not isinstance(labels, Iterable):
         raise ModelError(f'labels must be a list, such as ["slope", "bend"]; got {labels!r}.')
     if isinstance(length, str):
         raise ModelError(f"Column {length!r} labels the entries. Give a number, or no labels.")
@@ -191,7 +191,7 @@ def interval(low: float, high: float, shape: Shape = (), *, labels: Labels = Non
 
 
 def checked_bounds(name: str, low: float, high: float) -> tuple[float, float]:
-    if np.ndim(low) or np.ndim(high) or not low < high:
+    if any(np.ndim(end) or isinstance(end, str | None) for end in (low, high)) or not low < high:
         raise ModelError(f"{name} needs two numbers with low < high; got {low} and {high}.")
     return float(low), float(high)
 

@@ -116,7 +116,7 @@ class Model:
         """A copy with other attributes, such as a rule for starts or a sampler."""
         for option in {"infinite_columns", "missing_columns"} & changes.keys():
             given = changes[option]
-            changes[option] = (given,) if isinstance(given, str) else tuple(given)
+            changes[option] = tuple(given) if isinstance(given, list | tuple | set) else (given,)
         model = dataclasses.replace(self, **changes)
         for name in changes.get("missing_columns", ()):
             if name not in (known := model.columns + model.optional_columns):

@@ -3,13 +3,14 @@
 Each has a support check and starts, and whichever rules have a closed form.
 """
 
+from mlefit.distributions._angles import von_mises
 from mlefit.distributions._counts import negative_binomial, poisson
 from mlefit.distributions._extremes import generalized_pareto, gev, gumbel
-from mlefit.distributions._integrated import skew_normal, von_mises
 from mlefit.distributions._lifetimes import generalized_gamma, inverse_gaussian, log_logistic
 from mlefit.distributions._multivariate import multivariate_normal
 from mlefit.distributions._positive import exponential, gamma, lognormal, weibull
 from mlefit.distributions._proportions import bernoulli, beta, beta_binomial, binomial, categorical
+from mlefit.distributions._skewed import skew_normal
 from mlefit.distributions._symmetric import cauchy, laplace, logistic, normal, student_t
 
 __all__ = [

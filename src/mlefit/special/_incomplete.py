@@ -32,7 +32,7 @@ def quadrature_nodes(values: jax.Array) -> jax.Array:
     return values
 
 
-def _log_integral(
+def log_concave_integral(
     fall: Callable[[Real], jax.Array], slope: jax.Array, curvature: jax.Array
 ) -> jax.Array:
     """log of the integral of exp(-fall(s)) over s > 0, for a convex `fall` that starts at 0."""
@@ -60,7 +60,7 @@ def _gamma_integral(a: jax.Array, x: jax.Array) -> jax.Array:
     lower = x < a + 1
     # One integration by parts raises the lower tail's shape, so that its integrand falls quickly.
     sign, power = jnp.where(lower, -1.0, 1.0), jnp.where(lower, a + 1, a)
-    integral = _log_integral(
+    integral = log_concave_integral(
         lambda s: x * jnp.expm1(sign * s) - power * sign * s, sign * (x - power), x
     )
     by_parts = jnp.log1p(x * jnp.exp(integral)) - jnp.log(a)
@@ -81,7 +81,7 @@ def _beta_tail(a: jax.Array, b: jax.Array, logit: jax.Array) -> jax.Array:
         growth = jnp.expm1(s)
         return (a + 1) * jnp.log1p(rest * growth) + b * jnp.log1p(-x * (growth / (1 + growth)))
 
-    integral = _log_integral(fall, (a + 1) * rest - b * x, (a + b + 1) * x * rest)
+    integral = log_concave_integral(fall, (a + 1) * rest - b * x, (a + b + 1) * x * rest)
     return kernel + jnp.log1p((a + b) * x * jnp.exp(integral)) - jnp.log(a)
 
 

@@ -11,6 +11,7 @@ from mlefit._display.diagnostics import Fitted, Observed, draw_groups, draw_pane
 from mlefit._display.predictions import group_titles
 from mlefit._errors import ModelError
 from mlefit._inference.diagnostics.checking import Tails, normal_scores
+from mlefit._inference.functions.row_rules import no_number
 from mlefit._inference.functions.subjects import subjects_of
 from mlefit._result.record import Record
 
@@ -83,6 +84,8 @@ def _observed(
 def _average_cdf(tails: Tails, point: Array, table: Table, grid: Array) -> Array:
     columns = table.take(np.tile(np.arange(len(table)), len(grid))).columns
     logs = tails.at(point, columns, grid.repeat(len(table)))[:, 0]
+    if np.isnan(logs).reshape(len(grid), -1).all(axis=0).any():
+        raise no_number(tails.model, "CDF")
     return np.exp(logs).reshape(len(grid), -1).mean(axis=1)
 
 
@@ -114,5 +117,5 @@ def _compared(
     grid = _grid(np.r_[found["low"], found["high"]], discrete)
     averaged = _evenly_by_weight(weights, min(count, _AVERAGED_ROWS), rng)
     cdf = _average_cdf(rule, point, table.take(averaged), grid)
-    fitted = Fitted(rule.model.response, discrete, grid, cdf)
+    fitted = Fitted(rule.model.response, discrete, grid, cdf, "truncated(" in rule.model.name)
     return _observed(found, shares, discrete, residuals), fitted

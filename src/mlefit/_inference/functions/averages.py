@@ -50,7 +50,7 @@ class Averaging:
     @classmethod
     def of(cls, question: Question, subjects: Subjects, by: Any) -> "Averaging":
         likelihood = question.likelihood
-        weights = subjects.weights(likelihood.table)
+        weights = subjects.weights(likelihood.model.response, likelihood.table)
         codes, groups = (None, {}) if by is None else subjects.grouped(by)
         shares = np.ones(subjects.count) if weights is None else weights
         totals = np.bincount(codes, shares)[codes] if codes is not None else shares.sum()

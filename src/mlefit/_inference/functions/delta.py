@@ -11,7 +11,8 @@ from mlefit._likelihood.layout import Layout
 from mlefit._model.constraints import free_slope, from_free, to_free
 from mlefit._result.predictors import natural_slopes
 from mlefit._result.record import Record
-from mlefit._verdict.solution import AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH
+from mlefit._result.verdict import FEW_CLUSTERS
+from mlefit._verdict.solution import AT_BOUND, NOT_IDENTIFIED
 
 _PROBE = 3  # standard errors out, to tell a constant from a step or a levelled function
 
@@ -67,7 +68,9 @@ class Delta:
     def __init__(self, fit: Record) -> None:
         self.fit, self.point, self.root = fit, fit._values, fit._root
         self._alternatives = fit._alternatives
-        self._tainted = fit._involved_in(AT_BOUND, NO_MAXIMUM, NOT_CONVERGED, NOT_SMOOTH)
+        # What the data do determine of an unidentified entry is judged quantity by quantity.
+        kinds = {problem.kind for problem in fit.problems} - {NOT_IDENTIFIED, FEW_CLUSTERS}
+        self._tainted, self._grave = fit._involved_in(*kinds), fit._involved_in(*kinds - {AT_BOUND})
         ordinary = from_free(np.full(len(self.point), 0.1), fit._entries.low, fit._entries.high)
         self._ordinary = np.where(self._tainted, ordinary, self.point)
 
@@ -81,18 +84,19 @@ class Delta:
         return np.where(moves == 0, self.point, from_free(free, entries.low, entries.high))
 
     def errors(
-        self, quantities: Linearized, spared: Array | None = None
+        self, quantities: Linearized, hold_bounds: bool = True
     ) -> tuple[Array, Array | None]:
         """The standard errors, NaN where the fit leaves none or a zero would be false.
 
         With them come the gradients in the entries, if the degrees of freedom need those.
-        Quantities that are `spared` keep their errors although they depend on a tainted entry.
+        With `hold_bounds`, entries at a bound count as fixed where others are involved too.
         """
         values, errors = quantities.values, quantities.errors
         void, gradients = np.zeros(len(values), dtype=bool), None
         if self._tainted.any():
-            void |= (quantities.along(self._tainted_moves) != 0).any(axis=1)
-            void &= True if spared is None else ~spared
+            touches = quantities.along(self._tainted_moves) != 0
+            void |= touches[:, self._grave[self._tainted]].any(axis=1)
+            void |= touches.any(axis=1) & ~((errors > 0) & hold_bounds)
         for other in self._alternatives:  # which fit equally well
             void |= ~(np.abs(quantities.at(other) - values) <= 1e-2 * errors)
         for probe in self._probes():
@@ -130,6 +134,7 @@ class FreeDelta(Delta):
         self._ordinary = np.where(solution.basis.any(axis=1), self.point, 0.1)
         if self._tainted.any():
             moves = self._layout.push(self.point, np.eye(likelihood.size))
+            self._grave = (moves[self._grave] != 0).any(axis=0)
             self._tainted = (moves[self._tainted] != 0).any(axis=0)
 
     def stepped(self, steps: Array) -> Array:

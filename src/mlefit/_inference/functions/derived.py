@@ -57,10 +57,7 @@ class Derived(Displayed):
         linear = Jacobian(delta, formula.each_own, values, jacobian)
         # A fit may have no direction with an error, but NaN needs a place.
         root = linear.root if linear.root.size else np.zeros((len(values), 1))
-        depends, named = jacobian != 0, {problem.kind for problem in fit.problems}
-        graver = fit._involved_in(*named - {AT_BOUND})
-        spared = depends @ ~fit._involved_in(AT_BOUND) & ~(depends @ graver) & hold_bounds
-        root[np.isnan(delta.errors(linear, spared)[0])] = np.nan
+        root[np.isnan(delta.errors(linear, hold_bounds)[0])] = np.nan
         arrays = read_only(values.copy()), root, jacobian
         return cls(fit, formula.entries, *arrays, formula.named, formula)
 

@@ -1,123 +1,35 @@
 """Average slopes, and contrasts with a baseline, of what a fit predicts."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from mlefit._backend.function import Columns
 from mlefit._base import Array
-from mlefit._data.columns import as_floats, densified
+from mlefit._data.columns import densified
 from mlefit._data.levels import Finder
 from mlefit._data.sparse import is_sparse, same_values
 from mlefit._display.predictions import Effects
-from mlefit._errors import DataError, ModelError, suggestion
-from mlefit._inference.functions.averages import Averaging, block_of, near, shared_by_rows
+from mlefit._errors import DataError, ModelError
+from mlefit._inference.functions.averages import Averaging, block_of, near
 from mlefit._inference.functions.delta import Delta, FreeDelta, Jacobian
 from mlefit._inference.functions.prediction import by_figure, notes_on
 from mlefit._inference.functions.questions import Question
-from mlefit._inference.functions.subjects import Subjects, rows_for, subjects_of
+from mlefit._inference.functions.subjects import CHANGED
+from mlefit._inference.functions.variables import Setting, Variable
 from mlefit._inference.functions.wald_ends import errors_and_df
-from mlefit._model.designs import Column, Regressors, Rows
+from mlefit._model.designs import Column, Rows
 from mlefit._result.record import Record
 from mlefit._result.wald import normal_quantile, p_values, wald_interval
 
-_STEP = 1e-5  # of a variable's standard deviation
-_NEAR_ZERO = 1e-3  # of a positive value, which a logarithm or a root may bend within
-_JUMP = 1e3  # the ratio of the slopes on the two sides of a row
-
-
-class Variable(NamedTuple):
-    """Something to change: a column, or one of a matrix's. It has `levels` or else a step."""
-
-    name: str
-    values: Column
-    levels: Sequence[Hashable]
-    matrix: str | None = None
-    step: float = 0.0
-    ends: tuple[float, float] = (-np.inf, np.inf)
-
-    @property
-    def keys(self) -> list[str]:
-        return [f"{self.name}[{level}]" for level in self.levels[1:]] or [self.name]
-
-    def at_level(self, level: Hashable, count: int) -> Column:
-        if self.values.kind != "category":
-            return replace(self.values, values=np.full(count, level, self.values.values.dtype))
-        return Column(np.zeros(count, np.intp), "category", levels=(level,))
-
-    def beside(self, at: slice) -> tuple[Array, Array, Array]:
-        """Some rows' values, between those a step to either side but within the data's range."""
-        x = self.values.values[at]
-        step = np.minimum(self.step, _NEAR_ZERO * x) if self.ends[0] > 0 else self.step
-        return np.maximum(x - step, self.ends[0]), x, np.minimum(x + step, self.ends[1])
-
-
-@dataclass(frozen=True, eq=False)
-class Setting:
-    """The columns of a rule, with the user's own from which formulas built some of them."""
-
-    question: Question
-    subjects: Subjects
-    columns: Columns
-    designs: Sequence[Regressors]
-    read: Callable[[str], Column]
-
-    @classmethod
-    def of(cls, question: Question, data: Any, names: Sequence[str]) -> "Setting":
-        likelihood, reads = question.likelihood, question.rule.reads
-        columns = rows_for(likelihood, question.rule, data, anywhere=True)
-        subjects, designs = subjects_of(likelihood, data, columns), likelihood.model.designs
-        designs = tuple(d for d in designs if reads.intersection(d.outputs))
-        known = [name for name in columns if name in reads]
-        known = [name for name in known if not any(name in d.outputs for d in designs)]
-        matrices = [name for name in known if columns[name].ndim > 1]
-        known = [name for name in known if name not in matrices]
-        known += [label for name in matrices for label in likelihood.table.labels.get(name, ())]
-        known += [name for design in designs for name in design.inputs(())]
-        known = [name for name in dict.fromkeys(known) if name not in shared_by_rows(question)]
-        for name in [name for name in names or [""] if name not in known]:
-            fault = "Name the columns whose effects you want"
-            fault = f"What is predicted has no variable {name!r}" if names else fault
-            raise ModelError(f"{fault}. {suggestion(name, known)}")
-        formulas = cast(Sequence[Regressors], designs)  # but for groups, which are not varied
-        return cls(question, subjects, columns, formulas, cache(lambda k: subjects.column(k, k)))
-
-    def reading(self, name: str) -> list[Regressors]:
-        return [design for design in self.designs if name in design.inputs(())]
-
-    def variable(self, name: str) -> Variable:
-        likelihood, matrix = self.question.likelihood, None
-        labels = likelihood.table.labels
-        levels: Sequence[Hashable] = ()
-        if self.reading(name):
-            column = self.read(name)
-            levels = next(filter(None, (own.categories(name) for own in self.reading(name))), ())
-        elif name in self.columns:
-            kind: Any = "boolean" if name in likelihood.table.booleans else "number"
-            column = Column(self.columns[name], kind)
-            if name in labels:
-                column, levels = Column(column.values, "category"), labels[name]
-            elif likelihood.density.types[name] != "float64" and kind == "number":
-                levels = np.unique(likelihood.table.columns[name]).astype(int).tolist()
-        else:
-            matrix = next(
-                k for k, own in labels.items() if name in own and k in self.question.rule.reads
-            )
-            own = densified(name, self.columns[matrix][:, [labels[matrix].index(name)]])
-            column = Column(own[:, 0])
-        if levels or column.kind == "boolean":
-            if len(levels := levels or (False, True)) < 2:
-                raise DataError(f"Column {name!r} had one level in the fit, so it has no contrast.")
-            return Variable(name, column, levels)
-        x = as_floats(column)
-        low, high = float(np.nanmin(x)), float(np.nanmax(x))
-        step = _STEP * (np.nanstd(x[:: 1 + len(x) // 10_000]) or high - low or abs(low) or 1)
-        ends = (low, high) if low < high else (-np.inf, np.inf)
-        return Variable(name, Column(x), (), matrix, step, ends)
+_STEP = 1e-5  # of a variable's spread
+_SHORTEST = 1e-12  # of its value, for a step to keep four digits
+_REFINEMENTS, _SHRINK = 5, 0.01
+_BENT, _BROKEN = 2e-4, 0.05  # the relative change in slope across a step
+_ROUNDING, _INTEGRATION = 1e-14, 1e-9  # the relative errors of a prediction
+_HALVINGS, _FEW_ROWS = 12, 64
+_INSTEAD = "Compare two settings with predict(average=True), or write the column as C(...)."
 
 
 class _Block:
@@ -135,7 +47,7 @@ class _Block:
         """A formula's inputs were read just now, and the user may have edited them."""
         built = self._built(name, self._input(name)) if self.setting.reading(name) else {}
         if not all(same_values(values, self.columns[key]) for key, values in built.items()):
-            raise DataError("The data have changed since the fit. Pass them as data=.")
+            raise DataError(CHANGED)
 
     def _input(self, name: str) -> Column:
         return self.setting.read(name).rearranged(lambda values: values[self.at])
@@ -160,10 +72,6 @@ class _Block:
             columns[name] = column.values + float(code or 0)
         return near(self.setting.question, self.delta, columns, self.at)
 
-    @cached_property
-    def _here(self) -> list[Any]:
-        return list(near(self.setting.question, self.delta, self.columns, self.at))
-
     def contrasts(self, variable: Variable) -> Array:
         totals = np.zeros((len(variable.levels), *self.shape))
         for total, level in zip(totals, variable.levels):
@@ -173,25 +81,74 @@ class _Block:
         return totals[1:] - totals[0]
 
     def slopes(self, variable: Variable) -> Array:
-        """Central differences, or beside a step in the prediction, those on its level side."""
-        below, x, above = variable.beside(self.at)
-        total, size = np.zeros(self.shape), len(self.delta.point)
-        sides = (self._near(variable, Column(own)) for own in (below, above))
-        for index, ((k, rows, before), (*_, after)) in enumerate(zip(*sides)):
-            own = slice(rows.start - self.at.start, rows.stop - self.at.start)
-            steep = _JUMP * _STEP * before.values[:: 1 + len(before.values) // 256].std()
-            terms: list[Any] = [(before, -1.0), (after, 1.0)]
-            width = above[own] - below[own]
-            if (np.abs(after.values - before.values) > steep).any():
-                here, back, ahead = self._here[index][2], x[own] - below[own], above[own] - x[own]
-                fall, rise = np.abs(here.values - before.values), np.abs(after.values - here.values)
-                uses_back = 1.0 - ((fall > steep + _JUMP * rise) & (ahead > 0))
-                uses_ahead = 1.0 - ((rise > steep + _JUMP * fall) & (back > 0))
-                width = back * uses_back + ahead * uses_ahead
-                terms = [(before, -uses_back), (here, uses_back - uses_ahead), (after, uses_ahead)]
-            for linear, factor in terms:
-                total[k] += self.averaging.total(rows, factor / width, linear, size)
+        """Central differences, over a shorter step in each row where the prediction bends.
+
+        Such a row also moves just off its own value, at which the prediction may jump.
+        """
+        x, (low, high) = variable.values.values[self.at], variable.ends
+        step = np.maximum(_STEP * variable.spread, shortest := _SHORTEST * np.abs(x))
+        centre = x
+        for _ in range(_REFINEMENTS):
+            centre = np.maximum(np.minimum(centre, high - 2 * step), low + 2 * step)
+            places = centre - step, centre, centre + step
+            stencil = list(zip(*(self._near(variable, Column(own)) for own in places)))
+            bends = self._bends(places, stencil)
+            if not (rough := (bends > _BENT) & (step > shortest)).any():
+                break
+            step = np.where(rough, np.maximum(step * _SHRINK, shortest), step)
+            centre = np.where(rough, x + 2 * step, centre)
+        if len(rows := np.flatnonzero(bends > _BROKEN)):
+            where = self.setting.subjects.name_rows(rows + self.at.start)
+            raise DataError(f"There is no finite slope in {variable.name!r} in {where}. {_INSTEAD}")
+        total, scales = np.zeros(self.shape), 1 / (places[2] - places[0])
+        for (k, own, before), _, (*_, after) in stencil:
+            scale, size = scales[self._within(own)], len(self.delta.point)
+            total[k] += self.averaging.total(own, scale, after, size)
+            total[k] -= self.averaging.total(own, scale, before, size)
         return total[None]
+
+    def _within(self, rows: slice) -> slice:
+        return slice(rows.start - self.at.start, rows.stop - self.at.start)
+
+    def _bends(self, places: Sequence[Array], stencil: Sequence[Any]) -> Array:
+        """How far each row's slopes on its two sides differ, as a share of its and others' own."""
+        bends, (back, ahead) = np.zeros(len(places[0])), np.diff(places, axis=0)
+        integrates = self.setting.question.rule.function(values_only=False).has_integral
+        for (_, rows, before), (*_, here), (*_, after) in stencil:
+            own = self._within(rows)
+            rise = after.values - here.values
+            fall = (here.values - before.values) * (ahead[own] / back[own])
+            usual = np.median(np.abs(rise / ahead[own])[:: 1 + len(rise) // _FEW_ROWS])
+            noise = np.abs(here.values) * (_INTEGRATION if integrates else _ROUNDING) / _BENT
+            bend = np.abs(rise - fall) / (np.abs(rise + fall) + usual * ahead[own] + noise)
+            np.fmax(bends[own], bend, out=bends[own])
+        return bends
+
+    def has_step(self, variable: Variable) -> bool:
+        """Whether some of the change between a variable's ends outlasts halving the distance."""
+
+        def at(place: float) -> Array:
+            column = variable.at_level(place, self.at.stop - self.at.start)
+            return np.concatenate([linear.values for *_, linear in self._near(variable, column)])
+
+        ends = [(place, at(place)) for place in variable.ends]
+        whole = np.abs(ends[1][1] - ends[0][1]).sum()
+        for _ in range(_HALVINGS):
+            middle = (place := (ends[0][0] + ends[1][0]) / 2), at(place)
+            gaps = [np.abs(values - middle[1]).sum() for _, values in ends]
+            ends[int(np.argmin(gaps))] = middle
+        return bool(max(gaps) > whole / _HALVINGS**2)
+
+
+def _switch_or_slope(setting: Setting, averaging: Averaging, delta: Delta, name: str) -> Variable:
+    """A column of two numbers that the prediction steps between has two levels."""
+    variable = setting.variable(name)
+    x, few = variable.values.values, slice(0, min(_FEW_ROWS, setting.subjects.count))
+    if variable.levels or not all(np.isin(own, variable.ends).all() for own in (x[few], x)):
+        return variable
+    levels = [int(end) if end.is_integer() else end for end in variable.ends]
+    stepped = _Block(setting, averaging, delta, few).has_step(variable)
+    return variable._replace(levels=levels) if stepped else variable
 
 
 def effects(
@@ -199,12 +156,13 @@ def effects(
 ) -> Effects:
     """See `Fit.effects`."""
     normal_quantile(level)
+    names = [name for own in names for name in (own if isinstance(own, list | tuple) else [own])]
     question, delta = Question.of(fit._live("An effect").likelihood, of), FreeDelta(fit)
     if len(question.rule.shapes) != 1:
         raise ModelError('of= must give one quantity, such as "mean" or a parameter\'s name.')
     setting, (name,) = Setting.of(question, data, names), question.rule.shapes
     averaging = Averaging.of(question, setting.subjects, by)
-    variables = [setting.variable(name) for name in dict.fromkeys(names)]
+    variables = [_switch_or_slope(setting, averaging, delta, own) for own in dict.fromkeys(names)]
 
     def totals(point: Array) -> Array:
         def of_block(at: slice) -> Array:
@@ -221,12 +179,15 @@ def effects(
 
     found = totals(delta.point)
     question.check_answered({name: found[:, 0]})
+    keys = [key for variable in variables for key in variable.keys]
+    for key, own in zip(keys, found.reshape(len(keys), -1)):
+        if key in names and not own.any() and np.isnan(question.likelihood.layout.fixed).all():
+            raise ModelError(f"The {name} changes with {key!r} only in steps. {_INSTEAD}")
     errors, df = errors_and_df(
         delta, Jacobian(delta, lambda p: totals(p)[:, 0], found[:, 0], found[:, 1:])
     )
     values, df = found[:, 0], np.broadcast_to(df, errors.shape)
     ends = wald_interval(values, errors, df, level)
-    keys = [key for variable in variables for key in variable.keys]
     figures = np.reshape(
         [values, errors, *ends, df, p_values(values, errors, df)],
         (6, len(keys), -1, averaging.count),

@@ -35,6 +35,12 @@ class Estimates(dict[str, Any]):
         picked = [flat[entry - start] for entry in found]
         return picked[0] if len(picked) == 1 else jnp.stack(picked)
 
+    def get(self, key: Any, default: Any = None) -> Any:
+        return default if key not in self else self[key]  # noqa: SIM401
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries.shapes or key in self._entries.labels
+
     def tree_flatten(self) -> tuple[list[Any], Entries]:
         return list(self.values()), self._entries
 

@@ -12,7 +12,7 @@ from mlefit._backend.function import Columns, typed
 from mlefit._base import Array
 from mlefit._data.sparse import dense_rows
 from mlefit._display.predictions import Prediction
-from mlefit._errors import DataError, ModelError
+from mlefit._errors import DataError, ModelError, listing
 from mlefit._inference.functions.averages import Averaging, averages, in_groups
 from mlefit._inference.functions.delta import Delta, FreeDelta, Linearized
 from mlefit._inference.functions.derived import Derived, checked_method
@@ -23,12 +23,14 @@ from mlefit._inference.functions.wald_ends import figures
 from mlefit._model.model import call_by_name
 from mlefit._result.record import Record
 from mlefit._result.wald import normal_quantile
+from mlefit._verdict.solution import AT_BOUND
 
 _MOST_PROFILES = 1000
 
 
 def predict(
     fit: Record,
+    whole: Record,
     data: Any,
     asked: Any,
     quantile: Any,
@@ -38,7 +40,7 @@ def predict(
     average: bool,
     by: Any,
 ) -> Prediction:
-    """See `Fit.predict`."""
+    """See `Fit.predict`. The `fit` may be one part of the `whole`."""
     likelihood = fit._live("Prediction").likelihood
     normal_quantile(level)
     method = checked_method(method, "wald", "profile")
@@ -66,7 +68,7 @@ def predict(
     tables = _tables(question, delta, results, count, level)
     question.check_answered({name: table[0] for name, table in tables.items()})
     if method == "profile":
-        tables = _profiled(fit, question, columns, averaging, tables, level)
+        tables = _profiled(whole, question, columns, averaging, tables, level)
     if averaging and by is None:
         tables = {name: table[:, 0] for name, table in tables.items()}
     labels = {name: question.labels(name) for name in rule.shapes}
@@ -92,9 +94,16 @@ def notes_on(
     question: Question, averaging: Averaging | None, fit: Record, method: str = "Wald"
 ) -> tuple[str, ...]:
     notes = [f"Standard errors: delta method, {fit._estimator}", f"Intervals: {method}"]
+    notes += [
+        f"Problem in the fit: {p.kind.replace('_', ' ')} ({listing(p.parameters)})"
+        for p in fit.problems
+    ]
+    if any(problem.kind == AT_BOUND for problem in fit.problems):
+        notes.append("The errors are for the parameters at a bound held fixed.")
     if averaging is None:
         return tuple(notes)
-    weighted = ", by their weights" * averaging.weighted
+    weighted = ", by their weights" if averaging.weighted else ", unweighted"
+    weighted *= question.likelihood.table.weights is not None
     latent = ", and over the latent values" * bool(question.rule.reading)
     return f"Averaged over {len(averaging.shares):,} rows{weighted}{latent}", *notes
 

@@ -2,7 +2,7 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlefit._blocks.outcomes import OUTCOMES, outcome
-from mlefit._errors import ModelError, listing, suggestion
+from mlefit._errors import ModelError, listing, suggestion, warn
 from mlefit._inference.functions.formula import entry_labels
 from mlefit._inference.functions.row_rules import RowRule, Rule, has_one_response, required_rule
 from mlefit._inference.functions.wald_ends import ANY, Range
@@ -99,19 +99,20 @@ class Question:
         return [f"{title}[{label}]" for label in axis]
 
     def check_answered(self, estimates: Mapping[str, Any]) -> None:
-        """Refuse an outcome that has no finite value in any row."""
+        """Refuse an outcome that has no value in any row, and warn of one that lacks some."""
         model = self.likelihood.model
         for name in self.outcomes:
-            if not np.isnan(estimates[name]).all():
+            if not (absent := np.isnan(estimates[name])).any():
                 continue
-            reason = (
-                "has heavy tails that leave it no " + name + ", or " if name in _MOMENTS else ""
+            message = (
+                f"The {name} of {model.name} gives NaN{'' if absent.all() else ' in part'}. In "
+                f"some rows, the density does not integrate to 1 over {model.response!r}"
+                f"{f', heavy tails leave it no {name}' * (name in _MOMENTS)}, or a link takes a "
+                f"parameter out of its range. {WHOLE_DENSITY} Censor with ml.censored."
             )
-            raise ModelError(
-                f"The {name} of {model.name} gives NaN at the estimates. Check any rule that you "
-                f"attached. Otherwise the density {reason}does not integrate to 1 over "
-                f"{model.response!r}. {WHOLE_DENSITY}"
-            )
+            if absent.all():
+                raise ModelError(message)
+            warn(message)
 
 
 def _names(asked: Any) -> tuple[str, ...]:
@@ -131,10 +132,12 @@ def _checked_quantile(quantile: Any, asked: Any) -> float | tuple[float, ...] | 
         return None
     if asked is not None:
         raise ModelError("Predict a quantile by itself, with no name or function beside it.")
-    each: Sequence[Any] = list(quantile) if np.ndim(quantile) else [quantile]
+    several = isinstance(quantile, Iterable) and not isinstance(quantile, str)
+    several = several and getattr(quantile, "ndim", 1) > 0
+    each: Sequence[Any] = list(quantile) if several else [quantile]
     if not each or not all(isinstance(p, numbers.Real) and 0 < float(p) < 1 for p in each):
         raise ModelError(f"quantile must be between 0 and 1, or a list of such; got {quantile!r}.")
-    return tuple(map(float, each)) if np.ndim(quantile) else float(quantile)
+    return tuple(map(float, each)) if several else float(quantile)
 
 
 def _check_outcome(likelihood: RowLikelihood, name: str) -> None:
@@ -150,7 +153,7 @@ def _check_outcome(likelihood: RowLikelihood, name: str) -> None:
     if name in _MOMENTS and labelled and not (model.ranked and table.scores(model.response)):
         raise ModelError(
             f"Column {model.response!r} holds categories, which have no {name}. Ask for their "
-            'probabilities, as "p".'
+            'probabilities, as "p", or in effects as of="p".'
         )
     if own is None:
         check_discreteness_known(model, response)

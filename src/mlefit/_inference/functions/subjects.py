@@ -1,7 +1,7 @@
 """The rows that something is predicted for: those fitted, or new ones."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,19 @@ from mlefit._base import Array
 from mlefit._data.columns import as_floats, missing_rows
 from mlefit._data.containers import read_column
 from mlefit._data.intake import read_table
-from mlefit._data.levels import encode
+from mlefit._data.levels import encode, recode
 from mlefit._data.selection import check_indexes, lookup
-from mlefit._data.sparse import dense_rows
+from mlefit._data.sparse import dense_rows, same_values
 from mlefit._data.table import Table
 from mlefit._data.text import check_text
 from mlefit._errors import DataError, ModelError, listing, suggestion
 from mlefit._inference.functions.row_rules import RowRule
+from mlefit._likelihood.density import check_types
+from mlefit._likelihood.faults import check_indexes as check_indexes_in_range
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._model.designs import Column, TextUse
+
+CHANGED = "The data have changed since the fit. Pass them to this call, or fit again."
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +32,30 @@ class Subjects:
     data: Any
     count: int
     positions: Array | None = None  # if some were dropped
+    fitted: tuple[str, Table] | None = None  # the response and table, if these are the fit's rows
 
     def name_rows(self, rows: Array) -> str:
         return Table({}, positions=self.positions).name_rows(rows)
 
     def column(self, key: Any, role: str) -> Column:
         """A complete column by its name, or from an array with an entry for each row."""
+        if self.fitted and isinstance(key, str) and not self._has_responses(*self.fitted):
+            raise DataError(CHANGED)
+        return self._read(key, role)
+
+    def _has_responses(self, name: str, table: Table) -> bool:
+        """Whether the rows are still those of a table, in its order, as far as one column shows."""
+        if name not in (lookup(self.data) or [()])[0] or table.columns[name].ndim > 1:
+            return self.fitted is not None
+        try:
+            column = self._read(name, name, gaps=True)
+            labels = table.labels.get(name)
+            values = recode(name, column, labels) if labels else column.values
+        except DataError:
+            return False
+        return same_values(values, table.columns[name])
+
+    def _read(self, key: Any, role: str, gaps: bool = False) -> Column:
         title, source = role, key
         if isinstance(key, str):
             available, get = lookup(self.data) or ([], None)
@@ -42,13 +64,13 @@ class Subjects:
             title, source = key, get(key)
         check_indexes({"data": self.data, "own": source}, {"data": "the data", "own": title})
         column = read_column(title, source, labelling=True)
-        if not column.values.ndim:
+        if not column.values.ndim and isinstance(key, str):
             return column.rearranged(lambda value: np.repeat(value, self.count))
-        if self.positions is not None and len(column) > self.positions.max():
+        if self.positions is not None and column.values.ndim and len(column) > self.positions.max():
             column = column.take(self.positions)
         if column.values.shape != (self.count,):
             raise DataError(f"{title!r} must have one value for each row of the data.")
-        if len(absent := missing_rows(column)):
+        if not gaps and len(absent := missing_rows(column)):
             raise DataError(f"{title!r} is missing in {self.name_rows(absent)}. Fill it in.")
         return column
 
@@ -70,12 +92,12 @@ class Subjects:
             labels[title] = [levels[key] for key in keys % len(levels)]
         return codes, labels
 
-    def weights(self, table: Table) -> Array | None:
+    def weights(self, response: str, table: Table) -> Array | None:
         """The fit's own, or in new data those of the same name."""
-        if self.data is table.source and self.count == len(table):
+        if self.fitted or table.weights is None:
             return table.weights
         if table.weights_column not in (lookup(self.data) or [()])[0]:
-            return None
+            return table.weights if self._has_responses(response, table) else None
         column = self.column(table.weights_column, "weights")
         if column.kind == "category" or not (as_floats(column) >= 0).all():
             raise DataError(f"The weights in {table.weights_column!r} must be numbers from 0 up.")
@@ -85,7 +107,8 @@ class Subjects:
 def subjects_of(likelihood: RowLikelihood, data: Any, columns: Mapping[str, Array]) -> Subjects:
     """Of the columns that `rows_for` gave."""
     table, count = likelihood.table, next(iter(columns.values())).shape[0]
-    return Subjects(table.source, count, table.positions) if data is None else Subjects(data, count)
+    fitted = table.positions, (likelihood.model.response, table)
+    return Subjects(table.source, count, *fitted) if data is None else Subjects(data, count)
 
 
 def rows_for(
@@ -116,6 +139,8 @@ def rows_for(
         return without_groups(columns, absent)
     support = model.support if set(wanted) == set(table.columns) and not anywhere else None
     reader = model.replace(columns=wanted, optional_columns=(), designs=designs, support=support)
+    for name in set(model.optional_columns) & set(named[0] if named else ()) - set(table.columns):
+        raise DataError(f"The fit had no column {name!r}, and cannot use one now. Leave it out.")
     _, new = read_table(reader, data, levels=table.labels)
     for name, values in new.columns.items():
         labels, fitted_labels = new.labels.get(name), table.labels.get(name)
@@ -127,7 +152,11 @@ def rows_for(
             )
     first = dense_rows(table.columns, slice(1))
     filler = {k: np.broadcast_to(v, (len(new), *v.shape[1:])) for k, v in first.items()}
-    return without_groups(filler | dict(new.columns), absent)
+    new = replace(new, columns=filler | dict(new.columns))
+    if not model.latents and "int64" in likelihood.density.types.values():
+        check_types(model, likelihood.density, new)
+        check_indexes_in_range(likelihood.on(new), np.zeros((1, likelihood.size)))
+    return without_groups(new.columns, absent)
 
 
 def _absent_groups(likelihood: RowLikelihood, rule: RowRule, given: Collection[str]) -> set[str]:

@@ -17,6 +17,7 @@ Range = tuple[float, float]
 
 ANY: Range = -np.inf, np.inf
 _FAR = 30  # times the distance at which a quantity's tangent reaches zero
+_HALVINGS = 30
 _SAME = 1e-7  # of a standard error
 
 
@@ -36,7 +37,8 @@ def wald_ends(
 ) -> tuple[Array, Array]:
     """The values are known to lie in the `span`, which holds one that turns round on the way."""
     values, reach = linear.values, np.where(errors > 0, t_quantile(level, df), 0.0)
-    path = [linear.moved(reach * share) if share else values for share in (-1, -0.5, 0, 0.5, 1)]
+    below, above = (_outwards(linear, sign * reach, errors) for sign in (-1, 1))
+    path = [*below[::-1], values, *above]
     followed, slack = np.isfinite(errors), -4 * np.spacing(np.abs(values))
     for before, after in pairwise(path):
         followed &= after - before >= slack
@@ -47,6 +49,21 @@ def wald_ends(
         plain = wald_interval(values, errors, df, level, *span)
         low, high = (np.where(followed & (errors > 0), *ends) for ends in zip((low, high), plain))
     return _as_entries(delta, values, errors, level, low, high)
+
+
+def _outwards(linear: Linearized, distances: Array, errors: Array) -> tuple[Array, Array]:
+    """The values half way and all the way, or else as far as the function has any."""
+    end = linear.moved(distances)
+    if (lost := np.isnan(end) & (errors > 0)).any():
+        inner, outer = distances * ~lost, distances
+        for _ in range(_HALVINGS):
+            inside = ~np.isnan(linear.moved(middle := (inner + outer) / 2))
+            inner, outer = np.where(inside, middle, inner), np.where(inside, outer, middle)
+        end, before = linear.moved(distances := inner), linear.moved(inner * (1 - 1e-6))
+        end = np.where(
+            lost & (np.abs(end - before) > 0.1 * errors), inner * np.inf, end
+        )  # as a log
+    return linear.moved(distances / 2), end
 
 
 def _has_no_scale(delta: Delta, linear: Linearized, errors: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlefit._base import row_lengths
-from mlefit._errors import ModelError, warn
+from mlefit._errors import ModelError, listing, warn
 from mlefit._inference.functions.derived import Derived
 from mlefit._inference.hypotheses.chi_bar import chi_bar_test
 from mlefit._inference.hypotheses.likelihood_ratio import no_effect
@@ -26,7 +26,8 @@ def wald_test(fit: Record, function: Any) -> Test:
     """Test that a function of the estimates is zero, or the free entries that labels name."""
     if isinstance(function, str | list | tuple):
         named = fit._entries.find_all(function)
-        function = [fit.labels[k] for k in [k for k in named if fit._errors[k] != 0] or named]
+        if not (function := [fit.labels[k] for k in named if fit._errors[k] != 0]):
+            raise ModelError(f"{listing(fit.labels[k] for k in named)} is fixed. Fit with it free.")
     derived = Derived.of(fit, function)
     assert derived._formula is not None
     name, size, distance = f"Wald test ({fit._estimator})", len(derived._values), _distance(derived)
