@@ -293,6 +293,47 @@ def test_a_level_mode_does_not_spoil_the_rule():
         assert found == pytest.approx(by_quadrature(rows, [0] * 5), abs=2e-3)
 
 
+@pytest.mark.parametrize("combined", [False, True])
+def test_the_error_of_few_nodes_makes_no_maximum(combined):
+    """Five nodes put a false maximum, 10 higher, where one item's slope is about 80."""
+    g = rng(0)
+    answers = 1.0 * (g.logistic(size=(200, 4)) < 0.8 * g.normal(size=(200, 1)))
+    person, item = np.indices(answers.shape).reshape(2, -1)
+    model = ml.model(a=ml.positive("item"), u=ml.latent("person"))(
+        lambda y, item, person, a, u: jax.nn.log_sigmoid((2 * y - 1) * a[item] * u[person])
+    )
+    data, grid = {"y": answers.ravel(), "item": item, "person": person}, np.linspace(-7, 7, 561)
+
+    def cost(log_slopes):
+        odds = np.exp(log_slopes) * grid[:, None]
+        joint = answers @ odds.T - np.logaddexp(0, odds).sum(axis=1)
+        return -special.logsumexp(joint + special.log_softmax(-(grid**2) / 2), axis=1).sum()
+
+    if combined:
+        model, data = ml.combine(test=model, other=poisson), {"test": data, "other": A}
+    fit = ml.fit(model, data)
+    assert fit.ok
+    assert fit.estimates["a"] == pytest.approx(np.exp(optimize.minimize(cost, [0] * 4).x), abs=2e-3)
+
+
+def test_many_coefficients_match_generalised_least_squares():
+    design = np.c_[np.ones(60), SPLINE[:, 1:4], rng(3).normal(size=(60, 8))]
+    model = ml.model(beta=ml.real("X"), sigma=POSITIVE, sd=POSITIVE, u=ml.latent("a"))(
+        lambda y, X, a, beta, sigma, sd, u: log_normal(y, X @ beta + sd * u[a], sigma)
+    )
+
+    def profile(log_scales):
+        covariance = np.exp(2 * log_scales[0]) * np.eye(60) + np.exp(2 * log_scales[1]) * ZA @ ZA.T
+        weighted = np.linalg.solve(covariance, design).T
+        beta = np.linalg.solve(weighted @ design, weighted @ DATA["y"])
+        return stats.multivariate_normal.logpdf(DATA["y"], design @ beta, covariance), beta
+
+    loglik, beta = profile(optimize.minimize(lambda t: -profile(t)[0], [0, 0]).x)
+    fit = ml.fit(model, DATA | {"X": design})
+    assert fit.ok and fit.loglik == pytest.approx(loglik, abs=1e-7)
+    assert fit.estimates["beta"] == pytest.approx(beta, abs=1e-4)
+
+
 def test_a_second_mode_is_reported():
     squared = ml.model(sd=POSITIVE, u=ml.latent("a"))(
         lambda y, a, sd, u: log_normal(y, sd * u[a] ** 2, 0.3)

@@ -3,11 +3,25 @@
 import numpy as np
 
 from mlefit._base import EPSILON, Array
-from mlefit._likelihood.protocol import Landscape
+from mlefit._climb.ascent import ascend
+from mlefit._climb.curvature import ILL_CONDITIONED
+from mlefit._likelihood.protocol import Landscape, Likelihood
 
 _MOST_STEPS = 40
 _MOST_HALVINGS = 8
 _LONGEST_LOG_STEP = 2.0
+_COSTLY_HESSIAN = 10  # gradients
+
+
+def head_start(likelihood: Likelihood, points: Array, tolerance: float) -> Array:
+    """If Hessians are costly, each point after an approach that takes only the one there."""
+    if likelihood.hessian_cost < _COSTLY_HESSIAN:
+        return points
+    peaks, points = ascend(likelihood, points, max_iterations=0), points.copy()
+    sound = (np.abs(peaks.strength) > ILL_CONDITIONED).all(axis=1) & np.isfinite(peaks.value)
+    for k in np.flatnonzero(sound):
+        points[k] = approach(likelihood, points[k], peaks.basis[k], tolerance)
+    return points
 
 
 def approach(landscape: Landscape, point: Array, basis: Array, tolerance: float) -> Array:

@@ -85,6 +85,10 @@ class CombinedLikelihood(RowLikelihood):
         return CombinedLikelihood(self.model, self.layout, parts, self.terms, self.shares)
 
     @property
+    def hessian_cost(self) -> int:
+        return max(part.hessian_cost for part in self.parts.values())
+
+    @property
     def has_scores(self) -> bool:
         return not all(part.is_one_unit for part in self.parts.values())
 
@@ -146,6 +150,10 @@ class CombinedLikelihood(RowLikelihood):
     def sketch(self) -> RowLikelihood:
         sketches = [list(dict.fromkeys([part.sketch(), part])) for part in self.parts.values()]
         return (self._sampled(sketches) or [self])[0]
+
+    def finer(self) -> RowLikelihood | None:
+        coarse = any(part.finer() for part in self.parts.values())
+        return self.with_parts(lambda part: part.finer() or part) if coarse else None
 
     def example_rows(self) -> Mapping[str, Array]:
         each = {name: part.example_rows() for name, part in self.parts.items()}

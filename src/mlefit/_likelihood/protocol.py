@@ -45,6 +45,10 @@ class Likelihood(Landscape, Protocol):
     def work(self) -> float:
         """What a Hessian costs, in rows times parameters."""
 
+    @property
+    def hessian_cost(self) -> int:
+        """How many passes for a gradient a Hessian takes."""
+
     def partial_values(self, points: Array, sets: Array | None = None) -> tuple[Array, Array]:
         """The log-likelihood of the rows where it is finite, and the weight of the other rows."""
 
@@ -56,6 +60,9 @@ class Likelihood(Landscape, Protocol):
 
     def sketch(self) -> "Likelihood":
         """A few rows, which are enough to tell a plausible start from a wild one."""
+
+    def finer(self) -> "Likelihood | None":
+        """The same with far more exact integrals, if its own are coarse."""
 
     def example_rows(self) -> Mapping[str, Array]:
         """Some rows of each column, as (rows, width), which show the data's scales."""

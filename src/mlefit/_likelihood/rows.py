@@ -88,6 +88,10 @@ class RowLikelihood:
         return self.n_rows * self.size
 
     @property
+    def hessian_cost(self) -> int:
+        return 1
+
+    @property
     def has_scores(self) -> bool:
         """Whether the model gives separate contributions, and not only their total."""
         return not self.model.joint or bool(self.function.shape)
@@ -228,6 +232,9 @@ class RowLikelihood:
         if self.model.joint or self.n_rows < 2 * count:
             return self
         return self._sample(self.table.take(self.spread(count)))
+
+    def finer(self) -> "RowLikelihood | None":
+        return None
 
     def example_rows(self) -> Mapping[str, Array]:
         rows = self.spread(

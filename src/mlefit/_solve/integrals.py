@@ -1,6 +1,5 @@
 """Refine the integrals over latent values until a maximum stands, or say why it cannot."""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from mlefit._likelihood.marginal.checks import farthest_second_mode, laplace_shi
 from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._solve.candidates import Candidates
-from mlefit._solve.nodes import is_unresolved, ladder_of, largest_move, marginals, reach, refine_at
+from mlefit._solve.nodes import is_unresolved, largest_move, marginals, reach, refine_at
 from mlefit._verdict.solution import (
     APPROXIMATE,
     AT_BOUND,
@@ -117,8 +116,7 @@ def _aliased(likelihood: MarginalLikelihood, solution: Solution) -> tuple[int, .
     tilted = any(finding.kind in (AT_BOUND, NO_MAXIMUM) for finding in solution.findings)
     if not tilted or likelihood.nodes == 1 or likelihood.n_groups < 2 * likelihood.size:
         return ()
-    layout, finer = likelihood.layout, copy.copy(likelihood)
-    finer.use(ladder_of(likelihood)[-3])
+    layout, finer = likelihood.layout, likelihood.with_nodes(likelihood.ladder[-3])
     held = layout.logarithmic & ~solution.basis.any(axis=1)
     point = np.where(held, 0.0, solution.point if solution.inland is None else solution.inland)
     scores = finer.group_scores(point)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from mlefit._base import Array
-from mlefit._climb.approach import approach
+from mlefit._climb.approach import approach, head_start
 from mlefit._climb.ascent import Peaks, ascend
 from mlefit._climb.curvature import ILL_CONDITIONED
 from mlefit._climb.newton import MAX_ITERATIONS, TOLERANCE
@@ -129,16 +129,18 @@ def quick_tolerance(rows: int) -> float:
 def _carry(levels: Sequence[Likelihood], points: Array, steps: int = MAX_ITERATIONS) -> Peaks:
     """Climb roughly on ever more rows, and to the top on the last."""
     *samples, likelihood = levels
-    tolerance = TOLERANCE
+    costly = samples or likelihood.hessian_cost > 1
+    tolerance = quick_tolerance(likelihood.n_rows) if costly else TOLERANCE
     for sample in samples[-1:] if likelihood.size > LARGE_MODEL else samples:
         points, bases = _roughly(sample, points)
     if samples:
-        tolerance = quick_tolerance(likelihood.n_rows)
         bases *= (samples[-1].n_observations / likelihood.n_observations) ** 0.5
         pairs = zip(points, bases)
         points = np.array(
             [approach(likelihood, p, b, tolerance) if b.any() else p for p, b in pairs]
         )
+    else:
+        points = head_start(likelihood, points, tolerance)
     return ascend(likelihood, points, max_iterations=steps, tolerance=tolerance)
 
 

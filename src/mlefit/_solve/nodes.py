@@ -10,13 +10,9 @@ from mlefit._errors import ModelError
 from mlefit._likelihood.marginal.integral import MOST_IN_QUADRATURE
 from mlefit._likelihood.marginal.likelihood import MarginalLikelihood
 from mlefit._likelihood.rows import RowLikelihood
-from mlefit._verdict.solution import (
-    Solution,
-)
+from mlefit._verdict.solution import Solution
 
-# The numbers of nodes that are tried, for groups of one, two and three values.
-_LADDERS = (5, 9, 17, 33, 65, 129, 257), (3, 5, 9, 15, 25, 41, 65), (3, 5, 9, 15, 23)
-_MOST_NODES = 300, 100, 30
+_MOST_NODES = 300, 100, 30  # for groups of one, two and three values
 _STABLE_SHIFT, _UNRESOLVED_SHIFT = 0.01, 0.1  # standard errors
 _STABLE_HEIGHT, _FEW_GROUPS = 7e-4, 300  # in log-likelihood, growing as the root of more groups
 _UNRESOLVED_HEIGHT = 0.005  # for each root of a group
@@ -27,11 +23,6 @@ def marginals(likelihood: RowLikelihood) -> Iterator[MarginalLikelihood]:
     return (part for part in likelihood.parts.values() if isinstance(part, MarginalLikelihood))
 
 
-def ladder_of(part: MarginalLikelihood) -> tuple[int, ...]:
-    width = int(part.joint.sizes.max())
-    return (1,) if part.is_exact or width > MOST_IN_QUADRATURE else _LADDERS[width - 1]
-
-
 def choose_nodes(likelihood: RowLikelihood, nodes: int | None) -> None:
     """Take the user's number, or else the fewest that are tried."""
     if nodes is not None and not list(marginals(likelihood)):
@@ -39,14 +30,14 @@ def choose_nodes(likelihood: RowLikelihood, nodes: int | None) -> None:
     for part in marginals(likelihood):
         width, part.chosen = int(part.joint.sizes.max()), nodes is not None
         if nodes is None:
-            part.use(ladder_of(part)[0])
+            part.use(part.ladder[0])
         elif whole_number(nodes, "nodes", 1) > 1 and width > MOST_IN_QUADRATURE:
             raise ModelError(
                 f"Quadrature takes independent groups of up to {MOST_IN_QUADRATURE} latent values, "
                 f"and here {width:,} are tied together. Leave nodes= out, or pass nodes=1."
             )
         else:
-            part.use(whole_number(nodes, "nodes", 1, _MOST_NODES[min(width, len(_LADDERS)) - 1]))
+            part.use(whole_number(nodes, "nodes", 1, _MOST_NODES[min(width, len(_MOST_NODES)) - 1]))
 
 
 def largest_move(shift: Array, basis: Array) -> float:
@@ -67,7 +58,7 @@ def _changes(
 
 def _refine(part: MarginalLikelihood, point: Array, basis: Array) -> None:
     """Add nodes until more change nothing at a point."""
-    ladder = [nodes for nodes in ladder_of(part) if nodes >= part.nodes]
+    ladder = [nodes for nodes in part.ladder if nodes >= part.nodes]
     enough = _STABLE_HEIGHT * np.sqrt(max(1, part.n_groups / _FEW_GROUPS))
     for finer, (shift, gap) in zip(ladder[1:], _changes(part, point, basis, ladder)):
         if shift < _STABLE_SHIFT and not gap > enough:
@@ -87,7 +78,7 @@ def refine_at(likelihood: RowLikelihood, point: Array, basis: Array | None = Non
 
 def is_unresolved(part: MarginalLikelihood, solution: Solution) -> bool:
     """Whether even the most nodes leave the integral in doubt."""
-    if part.chosen or part.nodes == 1 or part.nodes < (last := ladder_of(part)[-2:])[1]:
+    if part.chosen or part.nodes == 1 or part.nodes < (last := part.ladder[-2:])[1]:
         return False
     shift, gap = next(_changes(part, solution.point, solution.basis, last))
     return shift > _UNRESOLVED_SHIFT or gap > _UNRESOLVED_HEIGHT * np.sqrt(part.n_groups)
@@ -95,7 +86,7 @@ def is_unresolved(part: MarginalLikelihood, solution: Solution) -> bool:
 
 def reach(part: MarginalLikelihood, distance: float) -> bool:
     """Add nodes until they cover a place so far from the mode. False if they cannot."""
-    enough = [k for k in ladder_of(part) if k > 1 and _REACH * np.sqrt(k) > distance + 1]
+    enough = [k for k in part.ladder if k > 1 and _REACH * np.sqrt(k) > distance + 1]
     if enough and enough[0] > part.nodes:
         part.use(enough[0])
     return bool(enough)

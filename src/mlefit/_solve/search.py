@@ -3,9 +3,11 @@
 import numpy as np
 
 from mlefit._base import Array
+from mlefit._climb.approach import head_start
 from mlefit._climb.ascent import Peaks, ascend
 from mlefit._likelihood.protocol import Likelihood
 from mlefit._solve import scans
+from mlefit._solve.artefacts import are_genuine
 from mlefit._solve.candidates import Candidates
 from mlefit._verdict.noise import rounding
 from mlefit._verdict.probes import NARROW, regular
@@ -92,6 +94,7 @@ class Search:
         peaks = self._race(starts)
         self.heights += [self.best] * int(np.count_nonzero(peaks.iterations < 0))
         peaks = peaks[(peaks.iterations >= 0) & np.isfinite(peaks.value)]
+        peaks = peaks[are_genuine(self.likelihood, peaks, self.leader)]
         if not len(peaks):
             return False
         high = peaks.value > self.best - WORTH_FINISHING
@@ -113,7 +116,7 @@ class Search:
                 max_iterations=steps, tolerance=_ROUGHLY,
             )  # fmt: skip
 
-        peaks = climb(starts, done := _STAGES[0])
+        peaks = climb(head_start(self.likelihood, starts, _SAME_HILL / 5), done := _STAGES[0])
         going = np.flatnonzero(peaks.iterations >= done)
         for steps in _STAGES[1:]:
             if not len(going):

@@ -10,12 +10,14 @@ from mlefit._climb.ascent import ascend
 from mlefit._likelihood import faults
 from mlefit._likelihood.exactness import integration_error
 from mlefit._likelihood.rows import RowLikelihood
+from mlefit._solve.artefacts import are_genuine
 from mlefit._solve.candidates import Candidates
 from mlefit._solve.choice import best_of, distinct
 from mlefit._solve.integrals import check_smoothness, with_enough_nodes
 from mlefit._solve.maximum import maximize
 from mlefit._solve.nodes import refine_at
 from mlefit._solve.objective import run_optimizer
+from mlefit._solve.search import SEARCH_ITERATIONS
 from mlefit._threads import serial_blas
 from mlefit._verdict.diagnosis import unconverged
 from mlefit._verdict.probes import regular
@@ -46,7 +48,9 @@ def solve(
             point for point, value in rough.others if value > rough.value - _STILL_IN_THE_RACE
         )
         starts = np.array([rough.point if rough.inland is None else rough.inland, *others])
-        best = best_of(likelihood, distinct(likelihood, ascend(likelihood, starts), None))
+        peaks = ascend(likelihood, starts, max_iterations=SEARCH_ITERATIONS)
+        peaks = peaks[are_genuine(likelihood, peaks, peaks[:1])]
+        best = best_of(likelihood, distinct(likelihood, peaks, None))
         unsearched = tuple(own for own in rough.findings if own.kind == MANY_MAXIMA)
         return replace(best, findings=best.findings or unsearched, notes=rough.notes)
 

@@ -18,7 +18,7 @@ from mlefit._likelihood.marginal import searching
 from mlefit._likelihood.marginal.conditional import modes_at
 from mlefit._likelihood.marginal.evaluation import Marginal
 from mlefit._likelihood.marginal.factors import joint_of
-from mlefit._likelihood.marginal.integral import Integral
+from mlefit._likelihood.marginal.integral import MOST_IN_QUADRATURE, Integral
 from mlefit._likelihood.marginal.joint import Joint
 from mlefit._likelihood.marginal.modes import Modes
 from mlefit._likelihood.marginal.priors import Prior
@@ -26,6 +26,8 @@ from mlefit._likelihood.reading import COPY, Reading
 from mlefit._likelihood.rows import RowLikelihood
 from mlefit._likelihood.terms import Terms
 
+# For groups of one, two and three values.
+_LADDERS = (5, 9, 17, 33, 65, 129, 257), (3, 5, 9, 15, 25, 41, 65), (3, 5, 9, 15, 23)
 _SKETCH = 64  # rows
 _SAMPLED_LEVELS, _SKETCHED_LEVELS = 48, 6  # at least
 _GROUPS_PER_PARAMETER = 10  # without which their scores say little
@@ -60,8 +62,28 @@ class MarginalLikelihood(RowLikelihood):
         width = int(self.joint.sizes.max()) if self.nodes > 1 else 0
         return super().work * (_INNER_STEPS + self.nodes**width)
 
+    @property
+    def hessian_cost(self) -> int:
+        return 1 + self.size
+
+    @property
+    def ladder(self) -> tuple[int, ...]:
+        """The numbers of nodes that are tried."""
+        width = int(self.joint.sizes.max())
+        return (1,) if self.is_exact or width > MOST_IN_QUADRATURE else _LADDERS[width - 1]
+
     def use(self, nodes: int) -> None:
         self.nodes, self._samples = nodes, {}
+
+    def with_nodes(self, nodes: int) -> "MarginalLikelihood":
+        other = copy.copy(self)
+        other.use(nodes)
+        return other
+
+    def finer(self) -> RowLikelihood | None:
+        """With an even number of nodes: a central one overrates a steep rise beside the mode."""
+        above = [nodes - 1 for nodes in self.ladder if nodes - 1 > self.nodes][:2]
+        return self.with_nodes(above[-1]) if above and self.nodes > 1 and not self.chosen else None
 
     @property
     def standard(self) -> Array:
