@@ -435,7 +435,7 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--scale", type=float, default=1.0, help="shrink the data by this factor")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", module="statsmodels|__main__")
+    warnings.filterwarnings("ignore", module="statsmodels|sklearn|__main__")
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
     for workload in arguments.workloads or WORKLOADS:
         WORKLOADS[workload](arguments.scale)
