@@ -170,6 +170,17 @@ def test_a_fit_with_latent_values_in_format_2_opens():
     assert "mu_plot[d]" in str(fit.latent) and "4 independent groups" in str(fit)
 
 
+def test_a_stratified_regression_in_format_2_opens():
+    """The trees' mean as an intercept, in three strata of four. Never to be written again."""
+    fit = ml.Fit.from_dict(json.loads((STORED / "format_2_strata.json").read_text()))
+    error = np.sqrt(4 * TREES.reshape(3, 4).var(axis=1, ddof=1).sum()) / 12
+    assert np.ravel(fit.confint()["mu"]) == pytest.approx(
+        scipy.stats.t.interval(0.95, 9, TREES.mean(), error)
+    )
+    assert "3 strata" in str(fit)
+    assert list(ml.table(fit).to_frame().dropna().parameter) == ["mu[Intercept]"]
+
+
 def test_a_pickle_names_no_private_path():
     class PublicOnly(pickle.Unpickler):
         def find_class(self, module, name):
