@@ -13,7 +13,7 @@ _ITERATIONS, _TOLERANCE = 24, 0.03
 
 
 def are_genuine(likelihood: Likelihood, peaks: Peaks, leader: Peaks | None) -> Array:
-    """False for each end that is so lifted, unless a finer climb from it beats the leader."""
+    """False for each end that the error lifts, unless a finer climb from it beats the leader."""
     genuine = np.ones(len(peaks), dtype=bool)
     if leader is None or (finer := likelihood.finer()) is None:
         return genuine
@@ -21,7 +21,7 @@ def are_genuine(likelihood: Likelihood, peaks: Peaks, leader: Peaks | None) -> A
         return genuine
     both = Peaks.join([leader, peaks])
     lifts = both.value - finer.values(both.points)
-    if len(at := np.flatnonzero(lifts[1:] > lifts[0] + _LIFTED)):
+    if len(at := np.flatnonzero(lifts[1:] > np.maximum(lifts[0], 0) + _LIFTED)):
         starts = head_start(finer, both.points[np.r_[0, at + 1]], _TOLERANCE)
         ends = ascend(finer, starts, max_iterations=_ITERATIONS, tolerance=_TOLERANCE)
         # A climb seeks out the error of the rule that it is on, so another judges where it ends.
