@@ -74,6 +74,12 @@ def row_lengths(matrix: Array) -> Array:
     return np.hypot.reduce(matrix, axis=-1, initial=0.0)
 
 
+def members(codes: Array) -> list[Array]:
+    """The positions of each code that occurs."""
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+
+
 def read_only(array: Array) -> Array:
     """The same array, which no one can now change."""
     array.flags.writeable = False

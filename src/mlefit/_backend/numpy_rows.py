@@ -13,7 +13,7 @@ from mlefit._backend.function import RowFunction
 from mlefit._backend.grouping import Columns
 from mlefit._backend.passes import Pass, capacity, pass_of
 from mlefit._backend.tiling import Tiling
-from mlefit._base import Array
+from mlefit._base import Array, members
 from mlefit._data.sparse import is_sparse
 from mlefit._data.table import Table
 from mlefit._threads import on_all_cores
@@ -147,12 +147,13 @@ class SeparateSets:
             )
 
     def sums(self, kind: str, slots: Array, rates: Array | None, sets: Array) -> list[Array]:
-        order = np.argsort(sets, kind="stable")
+        places = members(sets)
         parts = [
             self.sets[sets[at[0]]].sums(kind, slots[at], None if rates is None else rates[at], None)
-            for at in np.split(order, np.flatnonzero(np.diff(sets[order])) + 1)
+            for at in places
         ]
-        return [np.concatenate(totals)[np.argsort(order)] for totals in zip(*parts)]
+        order = np.argsort(np.concatenate(places))
+        return [np.concatenate(totals)[order] for totals in zip(*parts)]
 
 
 class NumpyRows:

@@ -242,8 +242,8 @@ def _mean(groups: Groups, row: Row) -> jax.Array:
 
 
 def _variance(groups: Groups, row: Row) -> jax.Array:
-    between = (_each(groups, row, mean_of) - _mean(groups, row)) ** 2
-    return as_float(row[PROPORTIONS]) @ (_each(groups, row, variance_of) + between)
+    shares, means = as_float(row[PROPORTIONS]), _each(groups, row, mean_of)
+    return shares @ (_each(groups, row, variance_of) + (means - shares @ means) ** 2)
 
 
 def _draw(groups: Groups, key: jax.Array, row: Row) -> Any:

@@ -195,14 +195,10 @@ def _tails(model: Model, window: Window, row: Row) -> Callable[[jax.Array], Tail
 def _moment(within: Callable[..., jax.Array], model: Model, window: Window, row: Row) -> jax.Array:
     """NaN unless the density accounts for the window's mass, as it does not for an atom."""
     row = at_point(model, row, 0)  # so that new data need no response
-    (low, high), total = (
-        _ends(model, window, row),
-        log_between(model, row, *_ends(model, window, row)),
-    )
-    low, high = (
-        whole_extent(model, row).low if low is None else low,
-        np.inf if high is None else high,
-    )
+    low, high = _ends(model, window, row)
+    total = log_between(model, row, low, high)
+    low = whole_extent(model, row).low if low is None else low
+    high = np.inf if high is None else high
     low = jnp.where(is_whole(log_mass(model, row, low, high) - total), low, np.nan)
     return within(model, row, Extent(low, high, total))
 

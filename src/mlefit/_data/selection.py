@@ -47,6 +47,11 @@ def lookup(data: Any) -> tuple[list[str], Callable[[str], Any]] | None:
     return [str(name) for name in frame.columns], lambda name: frame.get_column(name).to_native()
 
 
+def column_names(data: Any) -> list[str]:
+    """A bare array has none."""
+    return named[0] if (named := lookup(data)) else []
+
+
 def _by_rows(rows: Sequence[Any]) -> tuple[list[str], Callable[[str], Any]]:
     """A key that a row lacks is a missing value."""
     for index, row in enumerate(rows):

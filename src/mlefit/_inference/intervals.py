@@ -63,16 +63,14 @@ def interval_report(
     ends: Array,
     status: Sequence[Sequence[str]],
     level: float,
-    df: Array | None = None,
-) -> tuple[Report, dict[str, Any]]:
-    """Intervals as they print, and as the columns of a frame."""
-    df, table = (
-        np.zeros(0) if df is None else df,
-        interval_table(labels, values, ends, status, level),
-    )
-    columns = {"estimate": values, "low": ends[:, 0], "high": ends[:, 1]} | df_column(df)
-    report = with_df(Report(f"Confidence intervals: {method}", "", (), *table), df)
-    return report, {"quantity": list(labels)} | columns
+    df: Array,
+) -> Report:
+    table = interval_table(labels, values, ends, status, level)
+    return with_df(Report(f"Confidence intervals: {method}", "", (), *table), df)
+
+
+def interval_columns(values: Array, ends: Array, df: Array) -> dict[str, Any]:
+    return {"estimate": values, "low": ends[:, 0], "high": ends[:, 1]} | df_column(df)
 
 
 class Ends(Displayed, tuple[Value, Value]):
@@ -135,14 +133,11 @@ class Intervals(Displayed, dict[str, tuple[Value, Value]]):
         pairs = [] if status is None else [tuple(status[entry]) for entry in shown]
         self.status: dict[str, tuple[str, ...]] = dict(zip(self._labels, pairs))
 
-    def _table(self) -> tuple[Report, dict[str, Any]]:
+    def _report(self) -> Report:
         status = [self.status.get(label, ()) for label in self._labels]
         given = self._labels, self._values, self._ends, status, self.level, self._df
-        return interval_report(self.method, *given)
-
-    def _report(self) -> Report:
-        return replace(self._table()[0], above=self.notes)
+        return replace(interval_report(self.method, *given), above=self.notes)
 
     def _columns(self) -> dict[str, Any]:
-        columns = {k.replace("quantity", "parameter"): v for k, v in self._table()[1].items()}
+        columns = {"parameter": self._labels} | interval_columns(self._values, self._ends, self._df)
         return columns | dict(zip(("low_status", "high_status"), zip(*self.status.values())))

@@ -50,6 +50,10 @@ class Layout:
         plain = {name: real(shape) for name, shape in self.entries.shapes.items()}
         return replace(self, constraints=plain, fixed=np.full(len(self.fixed), np.nan))
 
+    @property
+    def free_entries(self) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(np.isnan(self.fixed)).tolist())
+
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
         pieces = []

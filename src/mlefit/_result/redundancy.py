@@ -52,7 +52,7 @@ def _general_points(
     step = regular @ random.normal(size=regular.shape[1]) / np.sqrt(likelihood.size)
     step = np.where(logarithmic, step.clip(-1, 1), step)
     step += held * logarithmic * random.uniform(0.1, 0.5, likelihood.size)
-    point = (solution.point if solution.inland is None else solution.inland) + step
+    point = solution.foothold + step
     yield point
     yield solution.point + step / 100  # in case the first is outside the support
     if any(finding.kind != NOT_IDENTIFIED for finding in solution.findings):

@@ -95,7 +95,7 @@ def with_enough_nodes(
 
 def _approximate(likelihood: RowLikelihood, solution: Solution, message: str) -> Solution:
     """Nothing else that was found can then be trusted."""
-    free = tuple(np.flatnonzero(np.isnan(likelihood.layout.fixed)).tolist())
+    free = likelihood.layout.free_entries
     return replace(solution, findings=(Finding(APPROXIMATE, free, message=message),))
 
 
@@ -118,7 +118,7 @@ def _aliased(likelihood: MarginalLikelihood, solution: Solution) -> tuple[int, .
         return ()
     layout, finer = likelihood.layout, likelihood.with_nodes(likelihood.ladder[-3])
     held = layout.logarithmic & ~solution.basis.any(axis=1)
-    point = np.where(held, 0.0, solution.point if solution.inland is None else solution.inland)
+    point = np.where(held, 0.0, solution.foothold)
     scores = finer.group_scores(point)
     if not np.isfinite(scores := scores / np.linalg.norm(scores, axis=0)).all():
         return ()

@@ -179,6 +179,6 @@ def _outcome(likelihood: Likelihood, found: Search, hint: Array, search: bool) -
             best, notes=(*best.notes, _IRREGULAR_NOTE if own > -np.inf else _INFEASIBLE_NOTE)
         )
     if found.exhausted and not best.findings:
-        free = tuple(np.flatnonzero(np.isnan(layout.fixed)).tolist())
+        free = layout.free_entries
         best = replace(best, findings=(Finding(MANY_MAXIMA, free),))
     return best

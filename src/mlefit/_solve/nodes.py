@@ -28,7 +28,7 @@ def choose_nodes(likelihood: RowLikelihood, nodes: int | None) -> None:
     if nodes is not None and not list(marginals(likelihood)):
         raise ModelError(f"nodes= is for latent values, and {likelihood.model.name} has none.")
     for part in marginals(likelihood):
-        width, part.chosen = int(part.joint.sizes.max()), nodes is not None
+        width, part.chosen = part.width, nodes is not None
         if nodes is None:
             part.use(part.ladder[0])
         elif whole_number(nodes, "nodes", 1) > 1 and width > MOST_IN_QUADRATURE:

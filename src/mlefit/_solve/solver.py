@@ -47,7 +47,7 @@ def solve(
         others = (
             point for point, value in rough.others if value > rough.value - _STILL_IN_THE_RACE
         )
-        starts = np.array([rough.point if rough.inland is None else rough.inland, *others])
+        starts = np.array([rough.foothold, *others])
         peaks = ascend(likelihood, starts, max_iterations=SEARCH_ITERATIONS)
         peaks = peaks[are_genuine(likelihood, peaks, peaks[:1])]
         best = best_of(likelihood, distinct(likelihood, peaks, None))
@@ -81,7 +81,7 @@ def with_integrals_checked(likelihood: RowLikelihood, solution: Solution) -> Sol
     """The solution, or the finding that the error of its integrals could have moved it."""
     if not integration_error(likelihood, solution.point, solution.basis) > _HARMLESS_SHIFT:
         return solution
-    free = tuple(np.flatnonzero(np.isnan(likelihood.layout.fixed)).tolist())
+    free = likelihood.layout.free_entries
     return replace(solution, findings=(Finding(APPROXIMATE, free), *solution.findings))
 
 

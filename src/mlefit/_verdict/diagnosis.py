@@ -72,7 +72,7 @@ def judge(
 
 def unconverged(likelihood: Likelihood, point: Array) -> Solution:
     """A point at which no entry has a standard error."""
-    free = tuple(np.flatnonzero(np.isnan(likelihood.layout.fixed)).tolist())
+    free = likelihood.layout.free_entries
     value = float(likelihood.values(point[None])[0])
     return Solution(point, value, np.zeros((likelihood.size,) * 2), (Finding(NOT_CONVERGED, free),))
 

@@ -61,6 +61,11 @@ class Solution:
         return cls(peaks.points[index], float(peaks.value[index]), peaks.basis[index])
 
     @property
+    def foothold(self) -> Array:
+        """A point from which to climb again: `inland`, if any coordinate ran off."""
+        return self.point if self.inland is None else self.inland
+
+    @property
     def height(self) -> float:
         """The value, less what it may owe to rounding."""
         return self.value - NOISE_MARGIN * self.noise

@@ -96,7 +96,7 @@ def _beside_the_estimates(likelihood: RowLikelihood, solution: Solution) -> Arra
     """A point off the maximum, where a slope is zero only if its parameter has no effect."""
     step = solution.basis @ np.random.default_rng(0).normal(size=likelihood.size) / likelihood.size
     step = np.where(likelihood.layout.logarithmic, step.clip(-0.1, 0.1), step)
-    point = solution.point if solution.inland is None else solution.inland
+    point = solution.foothold
     return point + step if np.isfinite(likelihood.values((point + step)[None])[0]) else point
 
 

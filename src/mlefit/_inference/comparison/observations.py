@@ -12,7 +12,7 @@ import numpy as np
 
 from mlefit._base import Array
 from mlefit._data.intake import read_table
-from mlefit._data.selection import lookup
+from mlefit._data.selection import column_names
 from mlefit._data.table import Table
 from mlefit._errors import DataError
 from mlefit._likelihood.rows import RowLikelihood
@@ -109,7 +109,7 @@ def witnesses_of(likelihood: RowLikelihood) -> dict[str, str]:
     kept, values = table.original_rows, table.columns[response]
     if table.positions is None:
         return _witness(kept, _placed(kept, values), kept, table.weights)
-    names = (lookup(table.source) or ([],))[0]
+    names = column_names(table.source)
     witnesses: dict[str, str] = {}
     for name in sorted(names, key=lambda name: name != response)[:_MOST_WITNESSES]:
         if (whole := _reread(table.source, name)) is None:

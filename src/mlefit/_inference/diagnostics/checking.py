@@ -189,7 +189,7 @@ def goodness_of_fit(fit: Record, n: int, seed: int, progress: bool | None) -> Go
     observed = _distances(_uniform_tails(rule(solution.point, table.columns), rng)[None])[0]
 
     size, used, exceeding = resampling.numbers_per_set(likelihood, True), 0, np.zeros(2)
-    start = solution.point if solution.inland is None else solution.inland
+    start = solution.foothold
     with progress_bar(progress, "Goodness of fit", "fits", n) as advance:
         for batch, solutions, _ in resampling.refits(draw, size, start, n, advance):
             # A limiting model, such as a t that has become normal, still has a CDF to test.

@@ -20,7 +20,7 @@ from mlefit._errors import ModelError, listing, suggestion, warn
 from mlefit._inference.functions.delta import Delta, Jacobian
 from mlefit._inference.functions.formula import Formula
 from mlefit._inference.functions.wald_ends import wald_ends
-from mlefit._inference.intervals import Ends, interval_report, remark
+from mlefit._inference.intervals import Ends, interval_columns, interval_report, remark
 from mlefit._inference.profiling.calibration import interval_roots
 from mlefit._inference.profiling.limits import profile_limits
 from mlefit._inference.profiling.profiles import Profile, profile_curve
@@ -98,11 +98,10 @@ class Derived(Displayed):
         self, level: float = 0.95, method: str = "wald", *, progress: bool | None = None
     ) -> Ends:
         """`(low, high)`, by "wald" or "profile". An open end is infinite."""
-        labels, remarks = self._entries.labels, [("", "")] * len(self._values)
+        remarks = [("", "")] * len(self._values)
         if checked_method(method, "wald", "profile") == "wald":
-            ends, title = self._wald(level), f"Wald, {self._fit._estimator}"
-            table = interval_report(title, labels, self._values, ends, remarks, level, self._df)
-            return Ends.of(self._shaped(ends[:, 0]), self._shaped(ends[:, 1]), *table)
+            title = f"Wald, {self._fit._estimator}"
+            return self._ends(title, self._wald(level), remarks, level, self._df)
         varying = np.flatnonzero(row_lengths(self._root) != 0)
         ends, roots = np.c_[self._values, self._values], self._roots(level)[varying]
         ends[varying], status, _ = profile_limits(
@@ -112,8 +111,13 @@ class Derived(Displayed):
             remarks[index] = pair
             if "bound" in pair:
                 warn(f"The interval for {self._entries.labels[index]}: {remark(pair)}.")
-        table = interval_report("profile likelihood", labels, self._values, ends, remarks, level)
-        return Ends.of(self._shaped(ends[:, 0]), self._shaped(ends[:, 1]), *table)
+        return self._ends("profile likelihood", ends, remarks, level, np.zeros(0))
+
+    def _ends(self, method: str, ends: Array, remarks: list[Any], level: float, df: Array) -> Ends:
+        labels = self._entries.labels
+        report = interval_report(method, labels, self._values, ends, remarks, level, df)
+        columns = {"quantity": list(labels)} | interval_columns(self._values, ends, df)
+        return Ends.of(self._shaped(ends[:, 0]), self._shaped(ends[:, 1]), report, columns)
 
     @double_precision
     def _wald(self, level: float) -> Array:

@@ -12,6 +12,7 @@ from mlefit._backend.function import Columns, typed
 from mlefit._base import Array
 from mlefit._data.sparse import dense_rows
 from mlefit._display.predictions import Prediction
+from mlefit._display.summary import words
 from mlefit._errors import DataError, ModelError, listing
 from mlefit._inference.functions.averages import Averaging, averages, in_groups
 from mlefit._inference.functions.delta import Delta, FreeDelta, Linearized
@@ -95,8 +96,7 @@ def notes_on(
 ) -> tuple[str, ...]:
     notes = [f"Standard errors: delta method, {fit._estimator}", f"Intervals: {method}"]
     notes += [
-        f"Problem in the fit: {p.kind.replace('_', ' ')} ({listing(p.parameters)})"
-        for p in fit.problems
+        f"Problem in the fit: {words(p.kind)} ({listing(p.parameters)})" for p in fit.problems
     ]
     if any(problem.kind == AT_BOUND for problem in fit.problems):
         notes.append("The errors are for the parameters at a bound held fixed.")

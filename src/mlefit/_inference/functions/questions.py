@@ -4,6 +4,7 @@ import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ class Question:
     def smooth(self) -> bool:
         return self.quantile is None or not self.likelihood.model.discrete
 
-    @property
+    @cached_property
     def results(self) -> list[str]:
         """The name behind each of the rule's raveled results."""
         return [name for name, at in self.rule.places.items() for _ in range(at.start, at.stop)]

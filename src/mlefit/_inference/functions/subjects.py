@@ -11,7 +11,7 @@ from mlefit._data.columns import as_floats, missing_rows
 from mlefit._data.containers import read_column
 from mlefit._data.intake import read_table
 from mlefit._data.levels import encode, recode
-from mlefit._data.selection import check_indexes, lookup
+from mlefit._data.selection import check_indexes, column_names, lookup
 from mlefit._data.sparse import dense_rows, same_values
 from mlefit._data.table import Table
 from mlefit._data.text import check_text
@@ -45,7 +45,7 @@ class Subjects:
 
     def _has_responses(self, name: str, table: Table) -> bool:
         """Whether the rows are still those of a table, in its order, as far as one column shows."""
-        if name not in (lookup(self.data) or [()])[0] or table.columns[name].ndim > 1:
+        if name not in column_names(self.data) or table.columns[name].ndim > 1:
             return self.fitted is not None
         try:
             column = self._read(name, name, gaps=True)
@@ -76,7 +76,7 @@ class Subjects:
 
     def grouped(self, by: Any) -> tuple[Array, dict[str, list[Any]]]:
         """Each row's group, and by column the label of each. `by` may name several columns."""
-        names = (lookup(self.data) or [()])[0]
+        names = column_names(self.data)
         several = isinstance(by, list | tuple) and len(by) and isinstance(by[0], str)
         codes, labels = np.zeros(1, dtype=np.intp), dict[str, list[Any]]()
         for key in by if several and (by[0] in names or len(by) != self.count) else [by]:
@@ -96,7 +96,7 @@ class Subjects:
         """The fit's own, or in new data those of the same name."""
         if self.fitted or table.weights is None:
             return table.weights
-        if table.weights_column not in (lookup(self.data) or [()])[0]:
+        if table.weights_column not in column_names(self.data):
             return table.weights if self._has_responses(response, table) else None
         column = self.column(table.weights_column, "weights")
         if column.kind == "category" or not (as_floats(column) >= 0).all():

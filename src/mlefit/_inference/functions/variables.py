@@ -60,7 +60,8 @@ class Setting:
         known = [name for name in known if name not in matrices]
         known += [label for name in matrices for label in likelihood.table.labels.get(name, ())]
         known += [name for design in designs for name in design.inputs(())]
-        known = [name for name in dict.fromkeys(known) if name not in shared_by_rows(question)]
+        shared = shared_by_rows(question)
+        known = [name for name in dict.fromkeys(known) if name not in shared]
         for name in [name for name in names or [""] if name not in known]:
             fault = "Name the columns whose effects you want"
             fault = f"What is predicted has no variable {name!r}" if names else fault

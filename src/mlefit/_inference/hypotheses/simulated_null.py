@@ -70,7 +70,7 @@ def _heights(
 ) -> Array:
     """Each data set gets the whole search, as the real one did."""
     solution = source.solution
-    hint = solution.point if solution.inland is None else solution.inland
+    hint = solution.foothold
     solutions = solve_all(batch, hint, True, seed, advance)
     failed = [k for k, own in solutions.special.items() if not own.trustworthy_value]
     solutions.value[failed] = np.nan

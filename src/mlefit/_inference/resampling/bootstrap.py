@@ -70,7 +70,7 @@ def bootstrap(
 
     replicates, failures = [], Counter[str]()
     size = resampling.numbers_per_set(likelihood, repeated=kind in ("parametric", "blocks"))
-    start = solution.point if solution.inland is None else solution.inland
+    start = solution.foothold
     with progress_bar(progress, "Bootstrap", "fits", n) as advance:
         for _, solutions, causes in resampling.refits(draw, size, start, n, advance):
             for index, refit in solutions.special.items():

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mlefit._base import Array
+from mlefit._base import Array, members
 from mlefit._errors import DataError
-from mlefit._inference.resampling.resampling import Draw, counted, members, picks, repeats
+from mlefit._inference.resampling.resampling import Draw, counted, picks, repeats
 from mlefit._inference.resampling.simulation import model_draws
 from mlefit._likelihood.partitioned import PartitionedLikelihood, Redrawn
 from mlefit._likelihood.rows import RowLikelihood

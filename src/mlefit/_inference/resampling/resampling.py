@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlefit._base import Array
+from mlefit._base import Array, members
 from mlefit._data.table import Table
 from mlefit._errors import DataError, ModelError
 from mlefit._likelihood.partitioned import PartitionedLikelihood
@@ -21,7 +21,7 @@ _BATCH_NUMBERS = 2**21
 Draw = Callable[[int], RowLikelihood]  # gives that many new data sets, end to end
 
 
-def whole_frequencies(table: Table, purpose: str) -> Array:
+def _whole_frequencies(table: Table, purpose: str) -> Array:
     assert table.weights is not None
     if (table.weights % 1).any():
         raise DataError(
@@ -45,7 +45,7 @@ def unweighted(likelihood: RowLikelihood, purpose: str) -> Table:
             f"{MAX_SIMULATED_NUMBERS // 50:,} rows that way; these make "
             f"{likelihood.n_observations:,}."
         )
-    rows = np.repeat(np.arange(len(table)), whole_frequencies(table, purpose))
+    rows = np.repeat(np.arange(len(table)), _whole_frequencies(table, purpose))
     return replace(table.take(rows), weights=None)
 
 
@@ -106,17 +106,11 @@ def picks(
     return counts, worth
 
 
-def members(codes: Array) -> list[Array]:
-    """The positions of each code that occurs."""
-    order = np.argsort(codes, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
-
-
 def repeats(table: Table) -> tuple[Array, Array]:
     """How many observations each row is, and the weight of one."""
     if table.weights is None or table.sampling:
         return np.ones(len(table), dtype=int), table.row_weights
-    return whole_frequencies(table, "The bootstrap"), np.ones(len(table))
+    return _whole_frequencies(table, "The bootstrap"), np.ones(len(table))
 
 
 def row_draws(likelihood: RowLikelihood, rng: np.random.Generator, by_cluster: bool) -> Draw:

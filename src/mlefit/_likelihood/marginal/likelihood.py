@@ -10,7 +10,7 @@ import numpy as np
 
 from mlefit._backend.elimination import scatter
 from mlefit._backend.latent_kernels import Bound
-from mlefit._base import Array
+from mlefit._base import Array, members
 from mlefit._data.table import Table
 from mlefit._errors import DataError, ModelError
 from mlefit._likelihood.layout import Layout
@@ -58,8 +58,13 @@ class MarginalLikelihood(RowLikelihood):
         return other
 
     @property
+    def width(self) -> int:
+        """The most latent values in one group."""
+        return int(self.joint.sizes.max())
+
+    @property
     def work(self) -> float:
-        width = int(self.joint.sizes.max()) if self.nodes > 1 else 0
+        width = self.width if self.nodes > 1 else 0
         return super().work * (_INNER_STEPS + self.nodes**width)
 
     @property
@@ -69,8 +74,8 @@ class MarginalLikelihood(RowLikelihood):
     @property
     def ladder(self) -> tuple[int, ...]:
         """The numbers of nodes that are tried."""
-        width = int(self.joint.sizes.max())
-        return (1,) if self.is_exact or width > MOST_IN_QUADRATURE else _LADDERS[width - 1]
+        by_laplace = self.is_exact or self.width > MOST_IN_QUADRATURE
+        return (1,) if by_laplace else _LADDERS[self.width - 1]
 
     def use(self, nodes: int) -> None:
         self.nodes, self._samples = nodes, {}
@@ -155,13 +160,14 @@ class MarginalLikelihood(RowLikelihood):
         return found[:, 0], self.n_observations * ~np.isfinite(found[:, 0])
 
     def _by_set(self, method: str, points: Array, sets: Array, *basis: Any) -> Sequence[Array]:
-        order, parts = np.argsort(sets, kind="stable"), []
-        for at in np.split(order, np.flatnonzero(np.diff(sets[order])) + 1):
+        places, parts = members(sets), []
+        for at in places:
             if (index := int(sets[at[0]])) not in self._sets:
                 self._sets[index] = self.only(index)  # type: ignore[assignment]
             own = [b if b is None or b.ndim == 2 else b[at] for b in basis]
             parts.append(self._sets[index].row_totals(method, points[at], None, *own))
-        return [np.concatenate(totals)[np.argsort(order)] for totals in zip(*parts)]
+        order = np.argsort(np.concatenate(places))
+        return [np.concatenate(totals)[order] for totals in zip(*parts)]
 
     def _rows_of_sample(self, size: int, rng: np.random.Generator) -> Array:
         return searching.some_levels(self, size, _SAMPLED_LEVELS, int(rng.integers(2**32)))
